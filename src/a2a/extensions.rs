@@ -1,0 +1,79 @@
+//! What an ending carries in its metadata. `docs/usage.md` is the specification.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Metadata;
+use crate::accounting::{Spend, Usage};
+
+pub const USAGE: &str = "https://kagent.dev/extensions/usage/v1";
+pub const BUDGET: &str = "https://a2a-protocol.org/extensions/budget/v1";
+pub const REASON: &str = "cardinal.dev/reason";
+/// Makes clients built on Google's ADK render a part as an error.
+pub const IS_ERROR_MESSAGE: &str = "adk_is_error_message";
+
+/// Why a task did not complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Reason {
+    OutputLimit,
+    ContextWindow,
+    ModelRefused,
+    ProviderError,
+    Interrupted,
+    Suspended,
+    NotConfigured,
+}
+
+/// The declared extensions among those that `A2A-Extensions` headers ask for.
+pub fn activated<'a>(headers: impl Iterator<Item = &'a str>) -> Vec<&'static str> {
+    let requested: Vec<&str> = headers.flat_map(|header| header.split(',')).map(str::trim).collect();
+    [USAGE].into_iter().filter(|uri| requested.contains(uri)).collect()
+}
+
+pub fn ending_metadata(usage: &Usage, reason: Option<Reason>) -> Metadata {
+    let mut metadata = Metadata::new();
+    metadata.insert(USAGE.into(), usage_payload(usage));
+    metadata.insert(BUDGET.into(), json!({"incurred": incurred(&usage.spend)}));
+    if let Some(reason) = reason {
+        metadata.insert(REASON.into(), json!(reason));
+    }
+    metadata
+}
+
+fn usage_payload(usage: &Usage) -> Value {
+    let models = usage.models.iter().map(|row| {
+        let mut payload = counts(&row.spend);
+        payload["model"] = row.model.as_str().into();
+        payload
+    });
+    let mut payload = counts(&usage.spend);
+    payload["models"] = models.collect();
+    payload
+}
+
+fn counts(spend: &Spend) -> Value {
+    let tokens = &spend.tokens;
+    let mut payload = json!({
+        "inputTokens": tokens.input_tokens,
+        "outputTokens": tokens.output_tokens,
+        "reasoningTokens": tokens.reasoning_tokens,
+        "cachedInputTokens": tokens.cached_input_tokens,
+        "totalTokens": tokens.total_tokens,
+    });
+    if spend.unreported_calls > 0 {
+        payload["unreportedCalls"] = spend.unreported_calls.into();
+    }
+    payload
+}
+
+fn incurred(spend: &Spend) -> Value {
+    let mut payload = json!({
+        "tokens": {"input": spend.tokens.input_tokens, "output": spend.tokens.generated()},
+        "delegations": 0,
+    });
+    if let Some(cost) = &spend.cost {
+        payload["cost"] =
+            json!({"amount": cost.amount.to_f64(), "currency": cost.currency, "source": cost.source});
+    }
+    payload
+}

@@ -1,0 +1,66 @@
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{
+    Message, Metadata, Task, TaskState,
+    protojson::{count, or_default},
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SendRequest {
+    pub message: Message,
+    #[serde(default, deserialize_with = "or_default")]
+    pub configuration: SendConfiguration,
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Map::is_empty")]
+    pub metadata: Metadata,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct SendConfiguration {
+    #[serde(alias = "accepted_output_modes", deserialize_with = "or_default")]
+    pub accepted_output_modes: Vec<String>,
+    #[serde(alias = "task_push_notification_config", skip_serializing_if = "Option::is_none")]
+    pub task_push_notification_config: Option<Value>,
+    #[serde(alias = "history_length", deserialize_with = "count", skip_serializing_if = "Option::is_none")]
+    pub history_length: Option<usize>,
+    #[serde(alias = "return_immediately", deserialize_with = "or_default")]
+    pub return_immediately: bool,
+}
+
+/// The parameters of `GetTask`, `CancelTask` and `SubscribeToTask`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TaskRequest {
+    pub id: String,
+    #[serde(default, alias = "history_length", deserialize_with = "count")]
+    pub history_length: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ListRequest {
+    #[serde(alias = "context_id", deserialize_with = "or_default")]
+    pub context_id: String,
+    pub status: TaskState,
+    #[serde(alias = "page_size", deserialize_with = "count")]
+    pub page_size: Option<usize>,
+    #[serde(alias = "page_token", deserialize_with = "or_default")]
+    pub page_token: String,
+    #[serde(alias = "history_length", deserialize_with = "count")]
+    pub history_length: Option<usize>,
+    #[serde(alias = "status_timestamp_after")]
+    pub status_timestamp_after: Option<Timestamp>,
+    #[serde(alias = "include_artifacts", deserialize_with = "or_default")]
+    pub include_artifacts: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListResponse {
+    pub tasks: Vec<Task>,
+    pub next_page_token: String,
+    pub page_size: usize,
+    pub total_size: u64,
+}

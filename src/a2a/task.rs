@@ -1,0 +1,171 @@
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::protojson::{or_default, proto_enum};
+
+pub type Metadata = Map<String, Value>;
+
+proto_enum!(TaskState {
+    Unspecified = "TASK_STATE_UNSPECIFIED",
+    Submitted = "TASK_STATE_SUBMITTED",
+    Working = "TASK_STATE_WORKING",
+    Completed = "TASK_STATE_COMPLETED",
+    Failed = "TASK_STATE_FAILED",
+    Canceled = "TASK_STATE_CANCELED",
+    InputRequired = "TASK_STATE_INPUT_REQUIRED",
+    Rejected = "TASK_STATE_REJECTED",
+    AuthRequired = "TASK_STATE_AUTH_REQUIRED",
+});
+
+proto_enum!(Role {
+    Unspecified = "ROLE_UNSPECIFIED",
+    User = "ROLE_USER",
+    Agent = "ROLE_AGENT",
+});
+
+impl TaskState {
+    pub fn is_terminal(self) -> bool {
+        matches!(self, Self::Completed | Self::Failed | Self::Canceled | Self::Rejected)
+    }
+
+    /// The state as people say it: `completed`, `input-required`.
+    pub fn word(self) -> String {
+        self.as_str().trim_start_matches("TASK_STATE_").to_lowercase().replace('_', "-")
+    }
+}
+
+/// Exactly one of `text`, `raw`, `url` and `data` is set in a valid part.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Part {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub raw: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data: Option<Value>,
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Map::is_empty")]
+    pub metadata: Metadata,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filename: Option<String>,
+    #[serde(alias = "media_type", skip_serializing_if = "Option::is_none")]
+    pub media_type: Option<String>,
+}
+
+impl Part {
+    pub fn text(text: impl Into<String>) -> Self {
+        Self { text: Some(text.into()), ..Self::default() }
+    }
+}
+
+/// The text parts, joined by `separator`.
+pub fn text_of(parts: &[Part], separator: &str) -> String {
+    parts.iter().filter_map(|part| part.text.as_deref()).collect::<Vec<_>>().join(separator)
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Message {
+    #[serde(alias = "message_id", deserialize_with = "or_default")]
+    pub message_id: String,
+    #[serde(alias = "context_id", deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
+    pub context_id: String,
+    #[serde(alias = "task_id", deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
+    pub task_id: String,
+    pub role: Role,
+    #[serde(deserialize_with = "or_default")]
+    pub parts: Vec<Part>,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Map::is_empty")]
+    pub metadata: Metadata,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub extensions: Vec<String>,
+    #[serde(
+        alias = "reference_task_ids",
+        deserialize_with = "or_default",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub reference_task_ids: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Artifact {
+    pub artifact_id: String,
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TaskStatus {
+    pub state: TaskState,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<Message>,
+    pub timestamp: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Task {
+    pub id: String,
+    pub context_id: String,
+    pub status: TaskStatus,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub artifacts: Vec<Artifact>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<Message>,
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub metadata: Metadata,
+}
+
+impl Task {
+    /// Keeps at most the latest `length` messages; `None` keeps them all.
+    pub fn with_history(mut self, length: Option<usize>) -> Self {
+        let surplus = length.map_or(0, |length| self.history.len().saturating_sub(length));
+        self.history.drain(..surplus);
+        self
+    }
+
+    pub fn status_update(&self) -> StatusUpdate {
+        StatusUpdate {
+            task_id: self.id.clone(),
+            context_id: self.context_id.clone(),
+            status: self.status.clone(),
+            metadata: self.metadata.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct StatusUpdate {
+    pub task_id: String,
+    pub context_id: String,
+    pub status: TaskStatus,
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub metadata: Metadata,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ArtifactUpdate {
+    pub task_id: String,
+    pub context_id: String,
+    pub artifact: Artifact,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub append: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub last_chunk: bool,
+}
+
+/// An item of a stream, or the result of `SendMessage`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Event {
+    Task(Task),
+    Message(Message),
+    StatusUpdate(StatusUpdate),
+    ArtifactUpdate(ArtifactUpdate),
+}

@@ -1,0 +1,194 @@
+use std::{borrow::Cow, fmt, str::FromStr};
+
+use rust_decimal::{Decimal, prelude::ToPrimitive};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+use serde_json::Value;
+
+use super::Tokens;
+
+/// A decimal that is never negative. It is read quoted or not, and always written quoted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Amount(Decimal);
+
+impl Amount {
+    /// `units` × 10^-`scale`.
+    pub fn scaled(units: u64, scale: u32) -> Self {
+        Self(Decimal::from_i128_with_scale(units.into(), scale))
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+
+    /// For wire formats that demand a JSON number. Exact up to 15 significant digits.
+    pub fn to_f64(self) -> f64 {
+        let nearest = self.to_string().parse().ok();
+        nearest.or(self.0.to_f64()).unwrap_or_default()
+    }
+
+    fn for_tokens(self, tokens: u64) -> Self {
+        Self(self.0.saturating_mul(Self::scaled(tokens, 6).0))
+    }
+}
+
+impl FromStr for Amount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Decimal::from_str(text)
+            .or_else(|_| Decimal::from_scientific(text))
+            .ok()
+            .filter(|amount| *amount >= Decimal::ZERO)
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a decimal of zero or more"))
+    }
+}
+
+impl fmt::Display for Amount {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.normalize().fmt(formatter)
+    }
+}
+
+impl Serialize for Amount {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Amount {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::String(text) => text.parse(),
+            other => other.to_string().parse(),
+        }
+        .map_err(D::Error::custom)
+    }
+}
+
+impl JsonSchema for Amount {
+    fn schema_name() -> Cow<'static, str> {
+        "Amount".into()
+    }
+
+    /// `int-or-string` refuses 0.5, so the field has no type, and each wrong type is ruled out.
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "x-kubernetes-preserve-unknown-fields": true,
+            "minimum": 0,
+            "maximum": 999_999_999_999_u64,
+            "pattern": r"^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$",
+            "minProperties": 1, "maxProperties": 0,
+            "minItems": 1, "maxItems": 0,
+            "not": {"enum": [true, false]},
+        })
+    }
+}
+
+// Ordered from strongest to weakest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CostSource {
+    Provider,
+    PricingTable,
+    Estimate,
+}
+
+/// An amount of money, and how far it can be trusted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Cost {
+    /// The amount, as a decimal.
+    #[schemars(with = "String")]
+    pub amount: Amount,
+    /// The ISO 4217 code of the currency.
+    pub currency: String,
+    /// The weakest source in the sum: `provider` (billed), `pricing_table` (tokens times the
+    /// ModelConfig's prices) or `estimate` (some part is unknown).
+    pub source: CostSource,
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mark = if self.source == CostSource::Estimate { "~" } else { "" };
+        write!(formatter, "{mark}{} {}", self.amount, self.currency)
+    }
+}
+
+/// What the model costs per million tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Pricing {
+    /// The ISO 4217 code of the prices' currency.
+    #[serde(default = "us_dollars")]
+    #[schemars(pattern(r"^[A-Z]{3}$"))]
+    pub currency: String,
+    /// The price of a million input tokens: a decimal, quoted or not.
+    pub input_per_million: Amount,
+    /// The price of a million input tokens read from the cache. Defaults to the input price.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cached_input_per_million: Option<Amount>,
+    /// The price of a million input tokens written to the cache. Defaults to the input price.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_write_per_million: Option<Amount>,
+    /// The price of a million output or reasoning tokens: a decimal, quoted or not.
+    pub output_per_million: Amount,
+}
+
+fn us_dollars() -> String {
+    "USD".into()
+}
+
+impl Pricing {
+    pub fn cost(&self, tokens: &Tokens) -> Cost {
+        let read = tokens.cached_input_tokens.min(tokens.input_tokens);
+        let written = tokens.cache_write_tokens.min(tokens.input_tokens - read);
+        let input = self.input_per_million;
+        let amount = input
+            .for_tokens(tokens.input_tokens - read - written)
+            .plus(self.cached_input_per_million.unwrap_or(input).for_tokens(read))
+            .plus(self.cache_write_per_million.unwrap_or(input).for_tokens(written))
+            .plus(self.output_per_million.for_tokens(tokens.generated()));
+        Cost { amount, currency: self.currency.clone(), source: CostSource::PricingTable }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_decimal_reads_the_same_quoted_or_not() {
+        for (written, expected) in [
+            (json!("0.30"), "0.3"),
+            (json!(0.30), "0.3"),
+            (json!(3), "3"),
+            (json!(".5"), "0.5"),
+            (json!(1e-7), "0.0000001"),
+        ] {
+            assert_eq!(from_value::<Amount>(written).unwrap().to_string(), expected);
+        }
+        for wrong in [json!(-1), json!("1,5"), json!(true), json!([1]), json!(1e300)] {
+            assert!(from_value::<Amount>(wrong.clone()).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn each_kind_of_token_has_its_price_and_a_missing_cache_price_is_the_input_price() {
+        let tokens = Tokens {
+            input_tokens: 1000,
+            cached_input_tokens: 600,
+            cache_write_tokens: 100,
+            output_tokens: 30,
+            reasoning_tokens: 20,
+            total_tokens: 1050,
+        };
+        let cost = |pricing| from_value::<Pricing>(pricing).unwrap().cost(&tokens).to_string();
+        assert_eq!(cost(json!({"inputPerMillion": 3, "outputPerMillion": 15})), "0.00375 USD");
+        let cached = json!({"inputPerMillion": 3, "outputPerMillion": 15,
+            "cachedInputPerMillion": "0.30", "cacheWritePerMillion": 3.75});
+        assert_eq!(cost(cached), "0.002205 USD");
+    }
+}

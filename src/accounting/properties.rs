@@ -1,0 +1,91 @@
+use jiff::Timestamp;
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+
+const NEW_YEAR: i64 = 1_798_761_600;
+
+prop_compose! {
+    fn call()(
+        (input, output, reasoning) in (0..5000u64, 1..900u64, 0..900u64),
+        model in 0..40u8,
+        is_final in prop::bool::weighted(0.9),
+        currency in prop::option::weighted(0.9, prop::sample::select(&["USD", "USD", "USD", "EUR"][..])),
+        seconds in -200_000..200_000i64,
+    ) -> Call {
+        let tokens = Tokens {
+            input_tokens: input,
+            output_tokens: output,
+            reasoning_tokens: reasoning,
+            cached_input_tokens: input / 2,
+            cache_write_tokens: input / 4,
+            total_tokens: input + output + reasoning,
+        };
+        let pricing = currency.map(|currency| Pricing {
+            currency: currency.into(),
+            input_per_million: Amount::scaled(3, 0),
+            cached_input_per_million: Some(Amount::scaled(3, 1)),
+            cache_write_per_million: None,
+            output_per_million: Amount::scaled(15, 0),
+        });
+        let mut call = Call::open(0, "configured", 9000, Timestamp::constant(NEW_YEAR + seconds, 0));
+        let reported = Reported { model: Some(format!("model-{model}")), tokens, cost: None, is_final };
+        call.settle(Bill::Due(reported), pricing.as_ref());
+        call
+    }
+}
+
+fn totals_of(calls: &[Call]) -> Totals {
+    let mut totals = Totals::default();
+    calls.iter().for_each(|call| totals.record_call(call));
+    totals
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn models_sum_to_the_totals_and_the_totals_to_the_bill(calls in prop::collection::vec(call(), 0..80)) {
+        let usage = totals_of(&calls).usage;
+        let mut by_model = Spend::default();
+        usage.models.iter().for_each(|model| by_model.add(&model.spend));
+        prop_assert_eq!(&by_model, &usage.spend);
+        let billed: u64 = calls.iter().map(|call| call.spent.spend.tokens.total_tokens).sum();
+        prop_assert_eq!(usage.spend.tokens.total_tokens, billed);
+        prop_assert!(usage.models.len() <= 33);
+    }
+
+    #[test]
+    fn splitting_calls_between_stores_changes_nothing(calls in prop::collection::vec(call(), 1..25), cut in 0..25usize) {
+        let (first, second) = calls.split_at(cut % calls.len());
+        let stored = serde_json::to_string(&totals_of(second)).unwrap();
+        let mut sum: Totals = serde_json::from_str(&stored).unwrap();
+        sum.add(&totals_of(first));
+        prop_assert_eq!(sum, totals_of(&calls));
+    }
+
+    #[test]
+    fn a_cost_is_exact_only_when_every_call_was_reported_and_priced_alike(calls in prop::collection::vec(call(), 1..5)) {
+        let costs: Vec<_> = calls.iter().map(|call| call.spent.spend.cost.as_ref()).collect();
+        let Some(sum) = totals_of(&calls).usage.spend.cost else {
+            prop_assert!(costs.iter().all(Option::is_none));
+            return Ok(());
+        };
+        let all_known = calls.iter().all(|call| call.spent.spend.unreported_calls == 0)
+            && costs.iter().all(|cost| cost.is_some_and(|cost| cost.currency == sum.currency));
+        prop_assert_eq!(sum.source == CostSource::PricingTable, all_known);
+    }
+
+    #[test]
+    fn periods_hold_the_calls_opened_in_them(calls in prop::collection::vec(call(), 0..25)) {
+        let now = Timestamp::constant(NEW_YEAR + 200_000, 0);
+        let totals = totals_of(&calls).as_of(now);
+        let since = |second: i64| -> u64 {
+            let inside = calls.iter().filter(|call| call.opened_at.as_second() >= second);
+            inside.map(|call| call.spent.spend.tokens.total_tokens).sum()
+        };
+        let shown = |period: Option<Period>| period.map_or(0, |period| period.spend.tokens.total_tokens);
+        prop_assert_eq!(shown(totals.today), since(NEW_YEAR + 2 * 86_400));
+        prop_assert_eq!(shown(totals.this_month), since(NEW_YEAR));
+    }
+}

@@ -1,0 +1,107 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Cost, CostSource, Tokens, tokens::add_count};
+
+/// Providers choose the names in `models`, so their number needs a bound.
+const MODELS_MAX: usize = 32;
+const OTHER_MODELS: &str = "(other)";
+
+/// What some model calls spent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Spend {
+    #[serde(flatten)]
+    pub tokens: Tokens,
+    /// Calls that may have been billed but ended without their final usage. The token counts hold
+    /// only what the provider did report.
+    #[serde(default)]
+    pub unreported_calls: u64,
+    /// What the calls cost. Absent when none of them had a price.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<Cost>,
+    /// What was spent in currencies other than that of `cost`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_costs: Vec<Cost>,
+}
+
+impl Spend {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        let has_unpriced_part = self.is_unpriced() || other.is_unpriced();
+        self.tokens += other.tokens;
+        add_count(&mut self.unreported_calls, other.unreported_calls);
+
+        let mut costs: Vec<Cost> = self.cost.take().into_iter().collect();
+        costs.append(&mut self.other_costs);
+        for cost in other.cost.iter().chain(&other.other_costs) {
+            match costs.iter_mut().find(|sum| sum.currency == cost.currency) {
+                Some(sum) => {
+                    sum.amount = sum.amount.plus(cost.amount);
+                    sum.source = sum.source.max(cost.source);
+                }
+                None => costs.push(cost.clone()),
+            }
+        }
+        costs.sort_by(|a, b| a.currency.cmp(&b.currency));
+        // With several currencies, no single amount is the whole cost.
+        if has_unpriced_part || costs.len() > 1 {
+            costs.iter_mut().for_each(|cost| cost.source = CostSource::Estimate);
+        }
+        let mut costs = costs.into_iter();
+        self.cost = costs.next();
+        self.other_costs = costs.collect();
+    }
+
+    /// Every currency's amount, for people. `None` when nothing had a price.
+    pub fn cost_text(&self) -> Option<String> {
+        let first = self.cost.as_ref()?.to_string();
+        Some(self.other_costs.iter().fold(first, |text, cost| format!("{text} + {cost}")))
+    }
+
+    fn is_unpriced(&self) -> bool {
+        self.cost.is_none() && !self.is_empty()
+    }
+}
+
+/// What one model's calls spent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ModelSpend {
+    /// The model that the provider named in its response, or else the configured one.
+    pub model: String,
+    #[serde(flatten)]
+    pub spend: Spend,
+}
+
+/// Spend in total and by model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Usage {
+    #[serde(flatten)]
+    pub spend: Spend,
+    /// The same counts by model; they sum to the totals. Models past the first 32 are summed under
+    /// `(other)`.
+    #[serde(default)]
+    pub models: Vec<ModelSpend>,
+}
+
+impl Usage {
+    pub fn record(&mut self, call: &ModelSpend) {
+        self.spend.add(&call.spend);
+        let position = |name: &str| self.models.binary_search_by(|row| row.model.as_str().cmp(name));
+        let full = position(&call.model).is_err() && self.models.len() >= MODELS_MAX;
+        let name = if full { OTHER_MODELS } else { &call.model };
+        match position(name) {
+            Ok(index) => self.models[index].spend.add(&call.spend),
+            Err(index) => {
+                self.models.insert(index, ModelSpend { model: name.into(), spend: call.spend.clone() })
+            }
+        }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        other.models.iter().for_each(|model| self.record(model));
+    }
+}

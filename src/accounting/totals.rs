@@ -1,0 +1,171 @@
+use jiff::{Timestamp, civil::Date, tz::Offset};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Call, Spend, Usage, tokens::add_count};
+
+const RECENT_TASKS_MAX: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum Outcome {
+    Completed,
+    Failed,
+    Canceled,
+    Rejected,
+}
+
+/// How many tasks ended in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct TaskCounts {
+    /// Tasks that gave a whole answer.
+    pub completed: u64,
+    /// Tasks that failed, including those whose answer was cut.
+    pub failed: u64,
+    /// Tasks stopped by their caller or by `suspend`.
+    pub canceled: u64,
+    /// Tasks refused before anything was spent.
+    pub rejected: u64,
+}
+
+impl TaskCounts {
+    pub fn total(&self) -> u64 {
+        let mut total = 0;
+        for count in [self.completed, self.failed, self.canceled, self.rejected] {
+            add_count(&mut total, count);
+        }
+        total
+    }
+
+    fn add(&mut self, other: &Self) {
+        add_count(&mut self.completed, other.completed);
+        add_count(&mut self.failed, other.failed);
+        add_count(&mut self.canceled, other.canceled);
+        add_count(&mut self.rejected, other.rejected);
+    }
+
+    fn of(&mut self, outcome: Outcome) -> &mut u64 {
+        match outcome {
+            Outcome::Completed => &mut self.completed,
+            Outcome::Failed => &mut self.failed,
+            Outcome::Canceled => &mut self.canceled,
+            Outcome::Rejected => &mut self.rejected,
+        }
+    }
+}
+
+/// A task that has ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RecentTask {
+    /// The A2A task id.
+    pub id: String,
+    /// How the task ended.
+    pub state: Outcome,
+    /// The tokens that the provider reported for the task.
+    pub total_tokens: u64,
+    /// The task's calls that ended without their final usage, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unreported_calls: Option<u64>,
+    /// When the task ended.
+    #[schemars(with = "String")]
+    pub ended_at: Timestamp,
+}
+
+/// What was spent in a UTC day or month.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Period {
+    /// The period's first day, in UTC.
+    #[schemars(with = "String")]
+    pub date: Date,
+    #[serde(flatten)]
+    pub spend: Spend,
+}
+
+/// Everything that an agent's ended tasks spent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Totals {
+    #[serde(flatten)]
+    pub usage: Usage,
+    /// Spend by calls that began in the current UTC day. Absent while there are none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub today: Option<Period>,
+    /// Spend by calls that began in the current UTC month. Absent while there are none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub this_month: Option<Period>,
+    /// How many tasks ended in each state.
+    #[serde(default)]
+    pub tasks: TaskCounts,
+    /// The last ten tasks that ended, newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recent_tasks: Vec<RecentTask>,
+}
+
+pub fn utc_day(time: Timestamp) -> Date {
+    Offset::UTC.to_datetime(time).date()
+}
+
+impl Totals {
+    /// Adds a call, in the periods in which it was opened.
+    pub fn record_call(&mut self, call: &Call) {
+        let day = utc_day(call.opened_at);
+        self.usage.record(&call.spent);
+        add_to_period(&mut self.today, day, &call.spent.spend);
+        add_to_period(&mut self.this_month, day.first_of_month(), &call.spent.spend);
+    }
+
+    pub fn record_task(&mut self, task: RecentTask) {
+        add_count(self.tasks.of(task.state), 1);
+        self.recent_tasks.insert(0, task);
+        self.recent_tasks.truncate(RECENT_TASKS_MAX);
+    }
+
+    /// Adds the totals of another store.
+    pub fn add(&mut self, other: &Self) {
+        self.usage.add(&other.usage);
+        self.tasks.add(&other.tasks);
+        for (sum, period) in [(&mut self.today, &other.today), (&mut self.this_month, &other.this_month)] {
+            if let Some(period) = period {
+                add_to_period(sum, period.date, &period.spend);
+            }
+        }
+        self.add_recent(&other.recent_tasks);
+    }
+
+    /// Keeps the newest of both lists, each task once.
+    pub fn add_recent(&mut self, tasks: &[RecentTask]) {
+        for task in tasks {
+            if self.recent_tasks.iter().all(|known| known.id != task.id) {
+                self.recent_tasks.push(task.clone());
+            }
+        }
+        self.recent_tasks.sort_by(|a, b| (b.ended_at, &b.id).cmp(&(a.ended_at, &a.id)));
+        self.recent_tasks.truncate(RECENT_TASKS_MAX);
+    }
+
+    /// Drops the periods that are over.
+    pub fn as_of(mut self, now: Timestamp) -> Self {
+        let day = utc_day(now);
+        self.today.take_if(|period| period.date < day);
+        self.this_month.take_if(|period| period.date < day.first_of_month());
+        self
+    }
+
+    /// Whether these totals can be a later reading of the store that gave `earlier`.
+    pub fn follows(&self, earlier: &Self) -> bool {
+        let (now, then) = (&self.usage.spend, &earlier.usage.spend);
+        now.tokens.total_tokens >= then.tokens.total_tokens
+            && now.unreported_calls >= then.unreported_calls
+            && self.tasks.total() >= earlier.tasks.total()
+    }
+}
+
+fn add_to_period(latest: &mut Option<Period>, date: Date, spend: &Spend) {
+    match latest {
+        Some(period) if period.date == date => period.spend.add(spend),
+        Some(period) if period.date > date => {}
+        _ => *latest = Some(Period { date, spend: spend.clone() }),
+    }
+}

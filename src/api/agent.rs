@@ -1,0 +1,163 @@
+use kube::{CustomResource, ResourceExt};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AgentStatus, HttpUrl, Line, NamespaceName, ObjectName, Paragraph, Storage, Workload,
+    scalars::{SERVICE_NAME, rule},
+};
+
+/// What the agent does, who may call it and how it runs.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "cardinal.dev",
+    version = "v1alpha1",
+    kind = "Agent",
+    namespaced,
+    status = "AgentStatus",
+    shortname = "cag",
+    category = "cardinal",
+    doc = "An AI agent, served over A2A, whose status holds what it has spent.",
+    validation = Rule::new(format!("self.metadata.name.matches('{SERVICE_NAME}')")).message(
+        "metadata.name must suit a Service: at most 63 lowercase letters, digits and '-', starting with a letter"
+    ),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Model", type_ = "string", json_path = ".status.summary.model"),
+    printcolumn(name = "Tasks", type_ = "integer", json_path = ".status.summary.tasks"),
+    printcolumn(name = "Tokens", type_ = "integer", json_path = ".status.usage.totalTokens"),
+    printcolumn(name = "Cost", type_ = "string", json_path = ".status.summary.cost"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Unreported", type_ = "integer", json_path = ".status.usage.unreportedCalls", priority = 1),
+    printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1),
+    printcolumn(name = "Message", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].message", priority = 1)
+)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentSpec {
+    /// What the agent does. It goes on the public Agent Card.
+    pub description: Paragraph,
+    /// The instructions that the model gets before every conversation.
+    #[schemars(length(min = 1, max = 200_000))]
+    pub system_message: String,
+    /// The name of the ModelConfig to use, in this namespace.
+    pub model_config: ObjectName,
+    /// The skills on the Agent Card. Defaults to one skill made from the name and description.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(
+        length(max = 64),
+        extend("x-kubernetes-validations" = rule("self.all(a, self.exists_one(b, a.id == b.id))", "each skill needs its own id"))
+    )]
+    pub skills: Vec<Skill>,
+    /// What else the Agent Card says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub card: Option<Card>,
+    /// Who may call the agent. It replaces the default, which is every ServiceAccount of this
+    /// namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
+    /// Where tasks and the ledger are kept. Defaults to a volume of 1Gi.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub storage: Option<Storage>,
+    /// How the agent's pod runs. Changing it replaces the pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<Workload>,
+    /// The emergency stop: true cancels running tasks and rejects new ones. Tasks and totals stay
+    /// readable.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspend: bool,
+}
+
+impl Agent {
+    pub fn namespace_name(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or("default")
+    }
+
+    /// The name of the Deployment and the Service.
+    pub fn workload_name(&self) -> String {
+        let chosen = self.spec.deployment.as_ref().and_then(|workload| workload.name.as_ref());
+        chosen.map_or_else(|| self.name_any(), ToString::to_string)
+    }
+
+    pub fn service_account_name(&self) -> String {
+        let chosen =
+            self.spec.deployment.as_ref().and_then(|workload| workload.service_account_name.as_ref());
+        chosen.map_or_else(|| self.workload_name(), ToString::to_string)
+    }
+
+    pub fn replicas(&self) -> u64 {
+        self.spec.deployment.as_ref().and_then(|workload| workload.replicas).map_or(1, |replicas| replicas.0)
+    }
+
+    pub fn is_ephemeral(&self) -> bool {
+        self.spec.storage.as_ref().is_some_and(|storage| storage.ephemeral.is_some())
+    }
+}
+
+/// Something that the agent can do, as its card lists it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Skill {
+    /// An identifier, unique in this agent.
+    #[schemars(length(min = 1, max = 64))]
+    pub id: String,
+    /// A name for people.
+    pub name: Line,
+    /// What the skill does.
+    pub description: Paragraph,
+    /// Keywords for finding the skill. Defaults to its id.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub tags: Vec<Line>,
+    /// Requests that the skill can handle.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub examples: Vec<Paragraph>,
+}
+
+/// Fields of the Agent Card.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Card {
+    /// The URL at which callers reach the agent. Defaults to its Service's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<HttpUrl>,
+    /// The agent's version, as a string. Defaults to `1.0.0`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<Line>,
+    /// Where the agent's documentation is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub documentation_url: Option<HttpUrl>,
+    /// Where the agent's icon is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub icon_url: Option<HttpUrl>,
+}
+
+/// Who may call an agent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = rule(
+    "!(has(self.anonymous) && self.anonymous && (has(self.namespaces) || has(self.serviceAccounts)))",
+    "anonymous lets everyone in, so it cannot be combined with namespaces or serviceAccounts",
+)))]
+#[serde(rename_all = "camelCase")]
+pub struct Access {
+    /// Namespaces whose every ServiceAccount may call the agent.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub namespaces: Vec<NamespaceName>,
+    /// Single ServiceAccounts that may call the agent.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub service_accounts: Vec<ServiceAccountRef>,
+    /// Lets anyone who can reach the Service call the agent. Callers without a token share one
+    /// identity, and can list only a conversation whose id they know.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub anonymous: bool,
+}
+
+/// A ServiceAccount.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ServiceAccountRef {
+    /// The ServiceAccount's namespace.
+    pub namespace: NamespaceName,
+    /// The ServiceAccount's name.
+    pub name: ObjectName,
+}

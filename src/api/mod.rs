@@ -1,0 +1,20 @@
+//! The custom resources. Their schema and CEL rules are the only validation that manifests get:
+//! the API server runs them in a cluster, and `compile` runs them without one.
+
+mod agent;
+mod crd;
+mod model_config;
+mod scalars;
+mod status;
+mod workload;
+
+pub use agent::*;
+pub use crd::definition;
+pub(crate) use crd::each_child;
+pub use model_config::*;
+pub use scalars::*;
+pub use status::*;
+pub use workload::*;
+
+pub const GROUP: &str = "cardinal.dev";
+pub const API_VERSION: &str = "cardinal.dev/v1alpha1";

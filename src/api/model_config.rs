@@ -1,0 +1,126 @@
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Duration, HeaderName, HeaderValue, HttpUrl, Line, ObjectName, SecretKey, Whole, scalars::rule};
+use crate::accounting::{Amount, Pricing};
+
+/// Which model to call, how to reach it and what it costs.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "cardinal.dev",
+    version = "v1alpha1",
+    kind = "ModelConfig",
+    namespaced,
+    shortname = "cmc",
+    category = "cardinal",
+    doc = "A model that Agents in the same namespace can use. What goes wrong with it shows on those Agents.",
+    printcolumn(name = "Provider", type_ = "string", json_path = ".spec.provider"),
+    printcolumn(name = "Model", type_ = "string", json_path = ".spec.model"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ModelConfigSpec {
+    /// The API to speak. `OpenAI` is Chat Completions, which Ollama, vLLM, llama.cpp, OpenRouter
+    /// and most gateways also serve.
+    pub provider: Provider,
+    /// The model's name, as the provider knows it.
+    pub model: Line,
+    /// Where the API is, as the vendor's own SDK takes it: OpenAI's ends in `/v1` and Anthropic's
+    /// does not. Defaults to the vendor's public API.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_url: Option<HttpUrl>,
+    /// The API key, in a Secret of this namespace. Leave it out for a server that needs none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_key_secret_ref: Option<SecretKeyRef>,
+    /// The most tokens that one call may write, reasoning included. A task whose answer stops at
+    /// this limit fails.
+    #[serde(default = "default_max_tokens")]
+    pub max_tokens: Whole<1, 10_000_000>,
+    /// The sampling temperature, from 0 to 2. Defaults to the provider's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("maximum" = 2, "pattern" = r"^([01](\.[0-9]{1,15})?|\.[0-9]{1,15}|2(\.0{1,15})?)$"))]
+    pub temperature: Option<Amount>,
+    /// The share of probability that is sampled from, from 0 to 1. Defaults to the provider's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("maximum" = 1, "pattern" = r"^(0|0?\.[0-9]{1,15}|1(\.0{1,15})?)$"))]
+    pub top_p: Option<Amount>,
+    /// Extra HTTP headers for every call.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub headers: Vec<Header>,
+    /// A PEM bundle of private certificate authorities, in a Secret of this namespace. It replaces
+    /// the public ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_secret_ref: Option<SecretKeyRef>,
+    /// The longest that one call may take, such as `15m`.
+    #[serde(default = "default_timeout")]
+    pub timeout: Duration,
+    /// The longest that the provider may stay silent during a call, such as `5m`.
+    #[serde(default = "default_idle_timeout")]
+    pub idle_timeout: Duration,
+    /// How often a call is repeated after a passing fault. A call that has produced text is never
+    /// repeated.
+    #[serde(default = "default_max_retries")]
+    pub max_retries: Whole<0, 10>,
+    /// Prices per million tokens. A cost that the provider reports takes precedence. With neither,
+    /// no cost is shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pricing: Option<Pricing>,
+}
+
+fn default_max_tokens() -> Whole<1, 10_000_000> {
+    Whole(8192)
+}
+
+fn default_timeout() -> Duration {
+    Duration::seconds(15 * 60)
+}
+
+fn default_idle_timeout() -> Duration {
+    Duration::seconds(5 * 60)
+}
+
+fn default_max_retries() -> Whole<0, 10> {
+    Whole(2)
+}
+
+impl ModelConfigSpec {
+    pub fn secret_refs(&self) -> impl Iterator<Item = &SecretKeyRef> {
+        let headers = self.headers.iter().filter_map(|header| header.secret_ref.as_ref());
+        self.api_key_secret_ref.iter().chain(&self.ca_secret_ref).chain(headers)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Provider {
+    OpenAI,
+    Anthropic,
+}
+
+/// One key of a Secret in the same namespace.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct SecretKeyRef {
+    /// The Secret's name.
+    pub name: ObjectName,
+    /// The key in the Secret's data.
+    pub key: SecretKey,
+}
+
+/// An HTTP header.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = rule(
+    "has(self.value) != has(self.secretRef)",
+    "set exactly one of value and secretRef",
+)))]
+#[serde(rename_all = "camelCase")]
+pub struct Header {
+    /// The header's name.
+    pub name: HeaderName,
+    /// The header's value. Use `secretRef` for anything confidential.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<HeaderValue>,
+    /// The header's value, in a Secret of this namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<SecretKeyRef>,
+}

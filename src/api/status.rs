@@ -1,0 +1,56 @@
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::accounting::Totals;
+
+/// Whether the agent serves, and what it has spent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentStatus {
+    /// The generation that the conditions describe; -1 until the controller has seen the Agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// `Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend
+    /// unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// The agent's address inside the cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// What the agent's ended tasks spent, over its whole life. It never falls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Totals>,
+    /// The values that `kubectl get agents` prints.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub summary: Option<Summary>,
+    /// The highest totals seen from each store that the agent has had. They sum to `usage`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stores: Vec<StoreTotals>,
+}
+
+/// An agent at a glance.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Summary {
+    /// The configured model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// How many tasks have ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<u64>,
+    /// The cost and its currency. `~` marks an estimate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<String>,
+}
+
+/// One store's totals.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StoreTotals {
+    /// The store's id, or `retired` for the sum of stores that are gone for good.
+    pub id: String,
+    /// Whether the store ends with its pod.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ephemeral: bool,
+    /// What the store's ended tasks spent.
+    pub usage: Totals,
+}

@@ -1,0 +1,126 @@
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Affinity, Toleration};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Duration, LabelValue, Line, ObjectName, Quantity, ServiceName, Whole, scalars::rule};
+
+/// Where an agent keeps its tasks and its ledger.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = rule(
+    "!(has(self.volume) && has(self.ephemeral))",
+    "set only one of volume and ephemeral",
+)))]
+pub struct Storage {
+    /// SQLite on a volume claim named `cardinal-NAME`. The claim outlives the Agent, and an Agent
+    /// of the same name adopts it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume: Option<Volume>,
+    /// SQLite in the pod. Tasks and conversations are lost with the pod; status keeps the totals
+    /// that it had scraped. Write it as `ephemeral: {}`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ephemeral: Option<Ephemeral>,
+}
+
+/// The agent's volume claim.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    /// The size to claim. Defaults to `1Gi`. It can grow if the StorageClass allows, and never
+    /// shrinks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<Quantity>,
+    /// The StorageClass to claim from. Defaults to the cluster's default. It cannot change once the
+    /// claim exists.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub storage_class_name: Option<ObjectName>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Ephemeral {}
+
+/// How an agent's pod runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Workload {
+    /// The name of the Deployment, Service and ServiceAccount. Defaults to the Agent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<ServiceName>,
+    /// 1, the default, or 0 to stop the pod. SQLite has one writer, so there is no more than one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<Whole<0, 1>>,
+    /// The Cardinal image to run. Defaults to the controller's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<Line>,
+    /// Secrets for pulling the image. Defaults to the names that the chart was given.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub image_pull_secrets: Vec<SecretRef>,
+    /// The container's resources. Defaults to requests of 10m CPU and 32Mi, and a limit of 512Mi.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Resources>,
+    /// Environment variables, such as `HTTPS_PROXY` and `NO_PROXY`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub env: Vec<EnvVar>,
+    /// Labels for the Deployment and its pods. The Agent's own labels are not passed on.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, LabelValue>,
+    /// Annotations for the Deployment and its pods.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+    /// An existing ServiceAccount to run as, in place of one made for the agent. Whoever may mint
+    /// its tokens administers the agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_account_name: Option<ObjectName>,
+    /// The user, group and volume group of the pod. Defaults to 65532.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_as_user: Option<Whole<1, 2_147_483_647>>,
+    /// Labels that the pod's node must have.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_selector: BTreeMap<String, LabelValue>,
+    /// Taints that the pod tolerates.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+    /// The pod's affinity, as in a pod's spec.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub affinity: Option<Affinity>,
+    /// The pod's PriorityClass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority_class_name: Option<ObjectName>,
+    /// How long a stopping pod lets running tasks finish before it fails them. Defaults to `25s`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drain_timeout: Option<Duration>,
+    /// How long a rollout may make no progress before the Agent is Stalled. Defaults to `5m`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress_deadline: Option<Duration>,
+}
+
+/// A Secret in the same namespace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SecretRef {
+    /// The Secret's name.
+    pub name: ObjectName,
+}
+
+/// A container's compute resources.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Resources {
+    /// What the scheduler sets aside, such as `cpu: 100m`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub requests: BTreeMap<String, Quantity>,
+    /// The most that the container may use, such as `memory: 1Gi`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub limits: BTreeMap<String, Quantity>,
+}
+
+/// An environment variable.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct EnvVar {
+    /// The variable's name.
+    #[schemars(pattern("^[A-Za-z_][A-Za-z0-9_]*$"))]
+    pub name: String,
+    /// The variable's value.
+    pub value: String,
+}

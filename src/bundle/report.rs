@@ -1,0 +1,47 @@
+use serde::{Deserialize, Serialize};
+
+use crate::accounting::Totals;
+
+/// A pod's whole state. It holds totals and never increments, so a repeated or missed report cannot
+/// miscount.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    /// The fingerprint of the bundle being served.
+    pub bundle: String,
+    pub problem: Option<Problem>,
+    pub store_id: String,
+    pub totals: Totals,
+}
+
+/// Why a runtime cannot use all of its bundle. It never holds a Secret's value.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ProblemKind {
+    SecretNotFound,
+    SecretKeyNotFound,
+    SecretInvalid,
+    BundleInvalid,
+}
+
+impl ProblemKind {
+    pub fn because(self, message: impl Into<String>) -> Problem {
+        Problem { kind: self, message: message.into() }
+    }
+
+    /// The reason of the condition that shows the problem.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::SecretNotFound => "SecretNotFound",
+            Self::SecretKeyNotFound => "SecretKeyNotFound",
+            Self::SecretInvalid => "SecretInvalid",
+            Self::BundleInvalid => "BundleInvalid",
+        }
+    }
+}

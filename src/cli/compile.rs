@@ -1,0 +1,28 @@
+use std::io::{BufWriter, Write};
+
+use super::{
+    controller::InstallationArgs,
+    files::{Files, resolve},
+};
+use crate::compile::{self, Installation};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    files: Files,
+    #[command(flatten)]
+    installation: InstallationArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let manifests = args.files.read()?;
+    let installation = Installation::from(args.installation);
+    let mut output = BufWriter::new(std::io::stdout().lock());
+    for (agent, model) in resolve(&manifests)? {
+        let bundle = compile::bundle(agent, model, installation.controller_subject());
+        for child in compile::children(agent, &bundle, &installation) {
+            write!(output, "---\n{}", serde_saphyr::to_string(&child.object)?)?;
+        }
+    }
+    Ok(output.flush()?)
+}

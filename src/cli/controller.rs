@@ -1,0 +1,97 @@
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use anyhow::{Context, anyhow};
+use axum::{Router, http::StatusCode, routing::get};
+
+use super::process::{Logging, StopSignals, listen};
+use crate::{
+    compile::Installation,
+    controller::{self, Election},
+};
+
+const PROBES_PORT: u16 = 8081;
+
+// The defaults are the chart's.
+#[derive(clap::Args)]
+pub struct InstallationArgs {
+    /// The image that agents run
+    #[arg(long, default_value = concat!("localhost/cardinal:", env!("CARGO_PKG_VERSION")))]
+    image: String,
+    /// When nodes pull that image
+    #[arg(long, default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
+    image_pull_policy: String,
+    /// A pull Secret that every agent's namespace has; may be repeated
+    #[arg(long = "image-pull-secret", value_name = "NAME")]
+    image_pull_secrets: Vec<String>,
+    /// The controller's namespace
+    #[arg(long, default_value = "cardinal-system")]
+    controller_namespace: String,
+    /// The controller's ServiceAccount, which may read agents' totals
+    #[arg(long, default_value = "cardinal")]
+    controller_service_account: String,
+}
+
+impl From<InstallationArgs> for Installation {
+    fn from(args: InstallationArgs) -> Self {
+        Self {
+            image: args.image,
+            image_pull_policy: args.image_pull_policy,
+            image_pull_secrets: args.image_pull_secrets,
+            controller_namespace: args.controller_namespace,
+            controller_service_account: args.controller_service_account,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    installation: InstallationArgs,
+    /// The address on whose port 8081 to serve /healthz and /readyz
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+    listen: IpAddr,
+    /// This replica's name in the leader election; random by default
+    #[arg(long, env = "POD_NAME")]
+    identity: Option<String>,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    args.logging.start_for_machines();
+    let mut signals = StopSignals::listen()?;
+    let client = kube::Client::try_default().await.context("cannot configure a Kubernetes client")?;
+    let installation = Installation::from(args.installation);
+    let is_ready = Arc::new(AtomicBool::new(false));
+    let listener = listen(SocketAddr::new(args.listen, PROBES_PORT))?;
+    tokio::spawn(axum::serve(listener, probes(is_ready.clone())).into_future());
+
+    let identity = args.identity.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
+    let mut election = Election::new(client.clone(), &installation.controller_namespace, identity);
+    let lead = async {
+        // A standby is ready, or a rollout could never replace the leader.
+        election.win(|| is_ready.store(true, Relaxed)).await;
+        tokio::select! {
+            () = election.hold() => Err(anyhow!("lost the leader's Lease")),
+            outcome = controller::run(client, installation, || is_ready.store(true, Relaxed)) => outcome,
+        }
+    };
+    let outcome = tokio::select! {
+        () = signals.next() => Ok(()),
+        outcome = lead => outcome,
+    };
+    election.resign().await;
+    outcome
+}
+
+fn probes(is_ready: Arc<AtomicBool>) -> Router {
+    let readiness =
+        async move || if is_ready.load(Relaxed) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness))
+}

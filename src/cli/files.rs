@@ -1,0 +1,97 @@
+//! The `-f` flag.
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+
+use crate::{
+    api::{Agent, ModelConfigSpec},
+    compile::{ManifestError, Manifests},
+};
+
+const FILE_BYTES_MAX: u64 = 64 << 20;
+const ERRORS_SHOWN_MAX: usize = 50;
+
+#[derive(clap::Args)]
+pub struct Files {
+    /// Manifests: files, folders, or - for standard input
+    #[arg(short = 'f', long = "filename", value_name = "FILE", required = true, num_args = 1..)]
+    paths: Vec<PathBuf>,
+    /// Also read the folders inside folders
+    #[arg(short = 'R', long)]
+    recursive: bool,
+    /// The namespace of objects that name none
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
+}
+
+impl Files {
+    /// Fails with every error in the files, not only the first.
+    pub fn read(&self) -> anyhow::Result<Manifests> {
+        let mut manifests = Manifests::default();
+        for path in &self.paths {
+            self.read_path(path, &mut manifests)?;
+        }
+        report(&manifests.errors)?;
+        ensure!(!manifests.agents.is_empty(), "the files hold no Agent of cardinal.dev");
+        Ok(manifests)
+    }
+
+    fn read_path(&self, path: &Path, manifests: &mut Manifests) -> anyhow::Result<()> {
+        let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
+        if !path.is_dir() {
+            let text = read_text(path).with_context(|| format!("cannot read {name}"))?;
+            manifests.read(&name, &text, &self.namespace);
+            return Ok(());
+        }
+        let entries = fs::read_dir(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let mut entries = entries.with_context(|| format!("cannot read {name}"))?;
+        entries.sort_by_key(fs::DirEntry::path);
+        for entry in entries {
+            let path = entry.path();
+            let is_manifest =
+                path.extension().is_some_and(|end| end == "yaml" || end == "yml" || end == "json");
+            // Links to folders are not followed, as they can loop.
+            if (self.recursive && entry.file_type()?.is_dir()) || (is_manifest && path.is_file()) {
+                self.read_path(&path, manifests)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Each Agent with its model.
+pub fn resolve(manifests: &Manifests) -> anyhow::Result<Vec<(&Agent, &ModelConfigSpec)>> {
+    let (mut pairs, mut errors) = (Vec::new(), Vec::new());
+    for agent in &manifests.agents {
+        match manifests.model_of(agent) {
+            Ok(model) => pairs.push((agent, model)),
+            Err(error) => errors.push(error),
+        }
+    }
+    report(&errors).map(|()| pairs)
+}
+
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    let source: Box<dyn Read> =
+        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(File::open(path)?) };
+    let text = std::io::read_to_string(source.take(FILE_BYTES_MAX + 1))?;
+    ensure!(text.len() as u64 <= FILE_BYTES_MAX, "it is larger than {} MiB", FILE_BYTES_MAX >> 20);
+    Ok(text)
+}
+
+fn report(errors: &[ManifestError]) -> anyhow::Result<()> {
+    match errors {
+        [] => Ok(()),
+        [error] => bail!("{error}"),
+        _ => {
+            let shown: Vec<_> = errors.iter().take(ERRORS_SHOWN_MAX).map(ToString::to_string).collect();
+            let more = if errors.len() > shown.len() { "\n  …" } else { "" };
+            bail!("{} problems in the manifests:\n  {}{more}", errors.len(), shown.join("\n  "))
+        }
+    }
+}

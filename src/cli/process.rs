@@ -1,0 +1,74 @@
+//! What every long-running command needs from the operating system.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    signal::unix::{Signal, SignalKind, signal},
+};
+use tracing::Level;
+
+const BACKLOG: u32 = 4096;
+
+/// One thread does all the work: it is the cheapest per task, and stays small on a large node.
+pub fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A read of standard input or a wait for a file lock would never end.
+    runtime.shutdown_background();
+    outcome
+}
+
+#[derive(clap::Args)]
+pub struct Logging {
+    /// The least severe level to log: error, warn, info or debug
+    #[arg(long, env = "CARDINAL_LOG_LEVEL", default_value = "info")]
+    log_level: Level,
+}
+
+impl Logging {
+    pub fn start_for_machines(&self) {
+        tracing_subscriber::fmt()
+            .with_max_level(self.log_level)
+            .with_writer(std::io::stderr)
+            .json()
+            .flatten_event(true)
+            .init();
+    }
+
+    pub fn start_for_people(&self) {
+        tracing_subscriber::fmt()
+            .with_max_level(self.log_level)
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .init();
+    }
+}
+
+/// SIGTERM and Ctrl-C.
+pub struct StopSignals([Signal; 2]);
+
+impl StopSignals {
+    pub fn listen() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().with_context(|| format!("cannot listen on {address}"))
+}

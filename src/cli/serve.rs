@@ -1,0 +1,85 @@
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::Context;
+
+use super::process::{Logging, StopSignals, listen};
+use crate::{
+    bundle::{PORT, paths},
+    runtime::Runtime,
+    server::{self, ClusterKeys, Gate, Mounts, Server},
+    store::sqlite::{Sqlite, WhenLocked},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder that holds bundle.json
+    #[arg(long, value_name = "DIR", default_value = paths::BUNDLE_DIR)]
+    bundle: PathBuf,
+    /// The folder that holds a folder for each Secret
+    #[arg(long, value_name = "DIR", default_value = paths::SECRETS_DIR)]
+    secrets: PathBuf,
+    /// The folder of the store
+    #[arg(long, value_name = "DIR", default_value = paths::DATA_DIR)]
+    data: PathBuf,
+    /// The address to serve on; by default port 8080 of every interface
+    #[arg(long)]
+    listen: Option<SocketAddr>,
+    /// How long running tasks may finish after SIGTERM
+    #[arg(long, default_value_t = 25)]
+    drain_seconds: u64,
+    /// The API server that has the keys for callers' tokens; by default this pod's
+    #[arg(long, value_name = "URL")]
+    api_server: Option<String>,
+    /// The folder that holds this pod's token and ca.crt
+    #[arg(long, value_name = "DIR", default_value = "/var/run/secrets/kubernetes.io/serviceaccount")]
+    service_account: PathBuf,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    args.logging.start_for_machines();
+    let mut signals = StopSignals::listen()?;
+    let keys =
+        ClusterKeys::new(args.api_server.map_or_else(in_cluster_api_server, Ok)?, args.service_account);
+    let early = keys.clone();
+    tokio::spawn(async move { early.refresh().await });
+
+    let opening = tokio::task::spawn_blocking(move || Sqlite::open(&args.data, WhenLocked::Wait));
+    let store = tokio::select! {
+        () = signals.next() => return Ok(()),
+        store = opening => store??,
+    };
+    let mounts = Mounts { bundle_file: args.bundle.join(paths::BUNDLE_FILE), secrets_dir: args.secrets };
+    let runtime = Runtime::start(Box::new(store), mounts.load(None)?).await?;
+    let everywhere = |address: IpAddr| listen(SocketAddr::new(address, PORT));
+    let listener = match args.listen {
+        Some(address) => listen(address)?,
+        // The first serves both families, but needs a kernel with IPv6.
+        None => {
+            everywhere(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| everywhere(Ipv4Addr::UNSPECIFIED.into()))?
+        }
+    };
+    tracing::info!(address = %listener.local_addr()?, "serving");
+
+    let stop = async {
+        signals.next().await;
+        tracing::info!("draining");
+        runtime.drain(tokio::time::sleep(Duration::from_secs(args.drain_seconds))).await;
+    };
+    let server = Server { runtime: runtime.clone(), gate: Gate::Cluster(keys) };
+    tokio::select! {
+        () = server::serve(server, listener, stop) => Ok(()),
+        () = mounts.follow(&runtime) => Ok(()),
+    }
+}
+
+fn in_cluster_api_server() -> anyhow::Result<String> {
+    let config =
+        kube::Config::incluster().context("not in a pod; pass --api-server, or use `cardinal run`")?;
+    Ok(config.cluster_url.to_string().trim_end_matches('/').into())
+}

@@ -1,0 +1,159 @@
+//! Reads manifests as `kubectl apply` and the API server would.
+
+use std::{collections::BTreeMap, fmt, sync::LazyLock};
+
+use k8s_openapi::api::core::v1::Secret;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{drop_nulls, validate::Rules};
+use crate::api::{API_VERSION, Agent, GROUP, ModelConfig, ModelConfigSpec};
+
+const DOCUMENTS_MAX: usize = 100_000;
+const NODES_MAX: usize = 10_000_000;
+
+static AGENT_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Agent>);
+static MODEL_CONFIG_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ModelConfig>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ManifestError {
+    /// The file and, where known, the object.
+    pub place: String,
+    pub field: String,
+    pub message: String,
+}
+
+impl fmt::Display for ManifestError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.field.as_str() {
+            "" => write!(formatter, "{}: {}", self.place, self.message),
+            field => write!(formatter, "{}: {field}: {}", self.place, self.message),
+        }
+    }
+}
+
+/// A namespace and a name.
+type Key = (String, String);
+
+/// The objects of some files that Cardinal has a use for, and all that is wrong with them.
+#[derive(Default)]
+pub struct Manifests {
+    /// In file order.
+    pub agents: Vec<Agent>,
+    pub errors: Vec<ManifestError>,
+    models: BTreeMap<Key, ModelConfigSpec>,
+    secrets: BTreeMap<Key, Secret>,
+    places: BTreeMap<(String, Key), String>,
+}
+
+impl Manifests {
+    /// Adds a file's YAML or JSON documents. Those without a namespace get `namespace`.
+    pub fn read(&mut self, file: &str, text: &str, namespace: &str) {
+        let options = serde_saphyr::options! {
+            with_snippet: false,
+            budget: serde_saphyr::budget! { max_documents: DOCUMENTS_MAX, max_nodes: NODES_MAX, max_events: 2 * NODES_MAX },
+        };
+        match serde_saphyr::from_multiple_with_options::<Value>(text, options) {
+            Ok(documents) => {
+                for (index, document) in documents.into_iter().enumerate() {
+                    self.add(file, index + 1, document, namespace);
+                }
+            }
+            Err(error) => self.refuse(file, "", error.to_string()),
+        }
+    }
+
+    pub fn model_of(&self, agent: &Agent) -> Result<&ModelConfigSpec, ManifestError> {
+        let (namespace, name) = (agent.namespace_name(), &agent.spec.model_config);
+        self.models.get(&(namespace.into(), name.0.clone())).ok_or_else(|| {
+            let key = (namespace.into(), agent.metadata.name.clone().unwrap_or_default());
+            ManifestError {
+                place: self.places.get(&("Agent".into(), key)).cloned().unwrap_or_default(),
+                field: "spec.modelConfig".into(),
+                message: format!("the files hold no ModelConfig \"{name}\" in namespace {namespace}"),
+            }
+        })
+    }
+
+    /// A Secret's keys and values, or `None` if the files do not hold it.
+    pub fn secret(&self, namespace: &str, name: &str) -> Option<BTreeMap<String, Vec<u8>>> {
+        let secret = self.secrets.get(&(namespace.into(), name.into()))?.clone();
+        let encoded = secret.data.into_iter().flatten().map(|(key, value)| (key, value.0));
+        let plain = secret.string_data.into_iter().flatten().map(|(key, value)| (key, value.into_bytes()));
+        Some(encoded.chain(plain).collect())
+    }
+
+    fn add(&mut self, file: &str, number: usize, mut object: Value, namespace: &str) {
+        if object.is_null() {
+            return;
+        }
+        let text = |field: &str| object.get(field).and_then(Value::as_str).map(String::from);
+        let (Some(api_version), Some(kind)) = (text("apiVersion"), text("kind")) else {
+            let message = "not a Kubernetes object: it needs apiVersion and kind";
+            return self.refuse(&format!("{file}: document {number}"), "", message);
+        };
+        if kind.ends_with("List")
+            && let Value::Array(items) = object["items"].take()
+        {
+            return items.into_iter().for_each(|item| self.add(file, number, item, namespace));
+        }
+        let is_secret = api_version == "v1" && kind == "Secret";
+        if !is_secret && api_version.split('/').next() != Some(GROUP) {
+            return;
+        }
+
+        drop_nulls(&mut object);
+        let Some(name) = object["metadata"]["name"].as_str().map(String::from) else {
+            let place = format!("{file}: document {number}");
+            return self.refuse(&place, "metadata.name", "a name is required, as a string");
+        };
+        let place = format!("{file}: {kind} {name}");
+        if object["metadata"].get("namespace").is_none_or(|given| given == "") {
+            object["metadata"]["namespace"] = namespace.into();
+        }
+        let key = (object["metadata"]["namespace"].as_str().unwrap_or_default().to_owned(), name);
+        if let Some(first) = self.places.insert((kind.clone(), key.clone()), place.clone()) {
+            return self.refuse(&place, "", format!("defined twice; the first is {first}"));
+        }
+        if is_secret {
+            // The parser's own message would quote the value.
+            match serde_json::from_value(object) {
+                Ok(secret) => drop(self.secrets.insert(key, secret)),
+                Err(_) => self.refuse(&place, "", "data must hold base64 strings, and stringData strings"),
+            }
+            return;
+        }
+        if api_version != API_VERSION {
+            return self.refuse(&place, "apiVersion", format!("must be {API_VERSION}"));
+        }
+        match kind.as_str() {
+            "Agent" => {
+                let agent = self.checked::<Agent>(&place, &AGENT_RULES, object);
+                self.agents.extend(agent);
+            }
+            "ModelConfig" => {
+                let model = self.checked::<ModelConfig>(&place, &MODEL_CONFIG_RULES, object);
+                self.models.extend(model.map(|model| (key, model.spec)));
+            }
+            _ => self.refuse(&place, "kind", "must be Agent or ModelConfig"),
+        }
+    }
+
+    fn checked<K: DeserializeOwned>(&mut self, place: &str, rules: &Rules, mut object: Value) -> Option<K> {
+        object.as_object_mut()?.remove("status");
+        let violations = rules.check(&object);
+        for violation in &violations {
+            self.refuse(place, &violation.field, &violation.message);
+        }
+        if !violations.is_empty() {
+            return None;
+        }
+        serde_path_to_error::deserialize(object)
+            .map_err(|error| self.refuse(place, &error.path().to_string(), error.inner().to_string()))
+            .ok()
+    }
+
+    fn refuse(&mut self, place: &str, field: &str, message: impl Into<String>) {
+        self.errors.push(ManifestError { place: place.into(), field: field.into(), message: message.into() });
+    }
+}

@@ -1,0 +1,101 @@
+//! An agent's pod. It meets the restricted Pod Security level.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{
+    Installation,
+    children::{bundle_name, claim_name},
+    unless_empty,
+};
+use crate::{
+    api::{Agent, Duration, Workload},
+    bundle::{Bundle, PORT, paths},
+};
+
+const NON_ROOT_USER: u64 = 65532;
+const DRAIN_TIMEOUT: Duration = Duration::seconds(25);
+/// Time after the drain to store the last endings and report them.
+const EXIT_SECONDS: u64 = 5;
+
+pub(super) fn spec(
+    agent: &Agent,
+    workload: &Workload,
+    bundle: &Bundle,
+    installation: &Installation,
+) -> Value {
+    let user = workload.run_as_user.map_or(NON_ROOT_USER, |user| user.0);
+    let drain_seconds = workload.drain_timeout.unwrap_or(DRAIN_TIMEOUT).0.as_secs();
+    let (volumes, mounts) = volumes(agent, bundle);
+    let pull_secrets: Vec<Value> = match workload.image_pull_secrets.as_slice() {
+        [] => installation.image_pull_secrets.iter().map(|name| json!({"name": name})).collect(),
+        own => own.iter().map(|secret| json!(secret)).collect(),
+    };
+    let resources = match &workload.resources {
+        Some(resources) => json!(resources),
+        None => json!({"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "512Mi"}}),
+    };
+    json!({
+        "serviceAccountName": agent.service_account_name(),
+        // The token fetches the keys that callers' tokens are checked with.
+        "automountServiceAccountToken": true,
+        "enableServiceLinks": false,
+        "terminationGracePeriodSeconds": drain_seconds + EXIT_SECONDS,
+        "imagePullSecrets": unless_empty(pull_secrets),
+        "nodeSelector": unless_empty(&workload.node_selector),
+        "tolerations": unless_empty(&workload.tolerations),
+        "affinity": workload.affinity,
+        "priorityClassName": workload.priority_class_name,
+        "securityContext": {
+            "runAsNonRoot": true,
+            "runAsUser": user,
+            "runAsGroup": user,
+            "fsGroup": user,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [{
+            "name": "agent",
+            "image": workload.image.as_deref().unwrap_or(&installation.image),
+            "imagePullPolicy": installation.image_pull_policy,
+            "args": ["serve", format!("--drain-seconds={drain_seconds}")],
+            "env": unless_empty(&workload.env),
+            "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
+            "readinessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 5},
+            "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "initialDelaySeconds": 60, "periodSeconds": 20, "timeoutSeconds": 10},
+            "resources": resources,
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": true,
+                "capabilities": {"drop": ["ALL"]},
+            },
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": mounts,
+        }],
+        "volumes": volumes,
+    })
+}
+
+fn volumes(agent: &Agent, bundle: &Bundle) -> (Vec<Value>, Vec<Value>) {
+    let data = if agent.is_ephemeral() {
+        json!({"name": "data", "emptyDir": {}})
+    } else {
+        json!({"name": "data", "persistentVolumeClaim": {"claimName": claim_name(agent)}})
+    };
+    let mut volumes = vec![data, json!({"name": "bundle", "configMap": {"name": bundle_name(agent)}})];
+    let mut mounts = vec![
+        json!({"name": "data", "mountPath": paths::DATA_DIR}),
+        json!({"name": "bundle", "mountPath": paths::BUNDLE_DIR, "readOnly": true}),
+    ];
+    let secrets: BTreeSet<_> = bundle.model.secret_refs().map(|secret| &secret.name).collect();
+    for (index, secret) in secrets.into_iter().enumerate() {
+        let name = format!("secret-{index}");
+        // Optional, so that the pod starts and can report what is missing.
+        volumes.push(json!({"name": name, "secret": {"secretName": secret, "optional": true}}));
+        mounts.push(
+            json!({"name": name, "mountPath": format!("{}/{secret}", paths::SECRETS_DIR), "readOnly": true}),
+        );
+    }
+    (volumes, mounts)
+}

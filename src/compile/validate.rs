@@ -1,0 +1,88 @@
+//! Runs a CRD's own schema and CEL rules on a manifest, as the API server would.
+
+use jsonschema::{ValidationError, error::ValidationErrorKind};
+use kube::{CustomResourceExt, core::cel};
+use serde_json::{Value, json};
+
+use crate::api::{definition, each_child};
+
+/// What is wrong with one field.
+pub struct Violation {
+    pub field: String,
+    pub message: String,
+}
+
+pub struct Rules {
+    schema: jsonschema::Validator,
+    cel: cel::CompiledSchema,
+    evaluator: cel::Validator,
+}
+
+impl Rules {
+    pub fn of<K: CustomResourceExt>() -> Self {
+        let mut schema = definition::<K>()["spec"]["versions"][0]["schema"]["openAPIV3Schema"].take();
+        // The API server ignores a status that is applied.
+        schema["properties"]["status"] = json!({});
+        let cel = cel::compile_schema(&schema);
+        for field in ["apiVersion", "kind", "metadata"] {
+            schema["properties"][field] = json!({});
+        }
+        to_json_schema(&mut schema);
+        let schema = jsonschema::draft7::new(&schema).expect("the tests compile every CRD's schema");
+        Self { schema, cel, evaluator: cel::Validator::new() }
+    }
+
+    pub fn check(&self, object: &Value) -> Vec<Violation> {
+        let violations: Vec<_> = self.schema.iter_errors(object).flat_map(describe).collect();
+        // CEL rules assume the right types.
+        if !violations.is_empty() {
+            return violations;
+        }
+        let broken = self.evaluator.validate_compiled(&self.cel, object, None).err();
+        let broken = broken.into_iter().flat_map(cel::ValidationErrors::into_vec);
+        broken.map(|error| Violation { field: error.field_path, message: error.message }).collect()
+    }
+}
+
+/// Spells out what the API server takes as given.
+fn to_json_schema(schema: &mut Value) {
+    each_child(schema, to_json_schema);
+    if schema.get("x-kubernetes-int-or-string").is_some() {
+        schema["type"] = json!(["integer", "string"]);
+    }
+    if schema["type"] == "object" && schema.get("additionalProperties").is_none() {
+        schema["additionalProperties"] = false.into();
+    }
+}
+
+fn describe(error: ValidationError) -> Vec<Violation> {
+    let mut path = String::new();
+    for segment in error.instance_path().as_str().split('/').skip(1) {
+        match segment.parse::<usize>() {
+            Ok(index) => path += &format!("[{index}]"),
+            Err(_) => path += &format!(".{}", segment.replace("~1", "/")),
+        }
+    }
+    let at = |field: &str, message: String| Violation {
+        field: format!("{path}.{field}").trim_matches('.').into(),
+        message,
+    };
+    match error.kind() {
+        ValidationErrorKind::AdditionalProperties { unexpected } => {
+            unexpected.iter().map(|field| at(field, "unknown field".into())).collect()
+        }
+        ValidationErrorKind::Required { property } => {
+            vec![at(property.as_str().unwrap_or_default(), "required field is missing".into())]
+        }
+        // These four appear only in the schema of a decimal, where they rule out other types.
+        ValidationErrorKind::Not { .. }
+        | ValidationErrorKind::MinProperties { .. }
+        | ValidationErrorKind::MaxProperties { limit: 0 }
+        | ValidationErrorKind::MaxItems { limit: 0 } => vec![at("", "must be a number".into())],
+        _ => {
+            let value = error.instance().to_string();
+            let shown = if value.len() <= 80 { &value } else { "the value" };
+            vec![at("", error.masked_with(shown).to_string())]
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Watched objects, indexed by the Agent that their label names.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::{Arc, Mutex},
+};
+
+use kube::{Resource, ResourceExt, runtime::watcher::Event};
+
+use super::{Key, lock};
+use crate::compile::AGENT_LABEL;
+
+/// Holds a `T` for each object: what the controller needs of it.
+pub(super) struct Cache<T>(Mutex<Index<T>>);
+
+struct Index<T> {
+    by_agent: HashMap<Key, BTreeMap<String, Arc<T>>>,
+    agent_of: HashMap<Key, Key>,
+    /// During a relist, the objects that it has not shown yet.
+    unseen: HashSet<Key>,
+}
+
+impl<T> Cache<T> {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Index {
+            by_agent: HashMap::new(),
+            agent_of: HashMap::new(),
+            unseen: HashSet::new(),
+        })))
+    }
+
+    pub fn of(&self, agent: &Key) -> Vec<Arc<T>> {
+        lock(&self.0)
+            .by_agent
+            .get(agent)
+            .map(|objects| objects.values().cloned().collect())
+            .unwrap_or_default()
+    }
+
+    pub fn get(&self, agent: &Key, name: &str) -> Option<Arc<T>> {
+        lock(&self.0).by_agent.get(agent)?.get(name).cloned()
+    }
+
+    /// Returns the Agents that the event concerns.
+    pub fn update<K: Resource>(&self, event: Event<K>, keep: impl FnOnce(K) -> T) -> Vec<Key> {
+        let mut index = lock(&self.0);
+        match event {
+            Event::Init => {
+                index.unseen = index.agent_of.keys().cloned().collect();
+                Vec::new()
+            }
+            Event::InitDone => {
+                std::mem::take(&mut index.unseen).iter().filter_map(|key| index.remove(key)).collect()
+            }
+            Event::Delete(object) => index.remove(&Key::of(&object)).into_iter().collect(),
+            Event::Apply(object) | Event::InitApply(object) => {
+                let key = Key::of(&object);
+                let name = object.labels().get(AGENT_LABEL).cloned().unwrap_or_default();
+                let agent = Key { namespace: key.namespace.clone(), name };
+                let former = index.remove(&key).filter(|former| *former != agent);
+                index.unseen.remove(&key);
+                index
+                    .by_agent
+                    .entry(agent.clone())
+                    .or_default()
+                    .insert(key.name.clone(), Arc::new(keep(object)));
+                index.agent_of.insert(key, agent.clone());
+                former.into_iter().chain([agent]).collect()
+            }
+        }
+    }
+}
+
+impl<T> Index<T> {
+    fn remove(&mut self, key: &Key) -> Option<Key> {
+        let agent = self.agent_of.remove(key)?;
+        let objects = self.by_agent.get_mut(&agent)?;
+        objects.remove(&key.name);
+        if objects.is_empty() {
+            self.by_agent.remove(&agent);
+        }
+        Some(agent)
+    }
+}

@@ -1,0 +1,188 @@
+//! Decides whether an agent is ready, and if not, what to do about it.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{apps::v1::DeploymentStatus, storage::v1::StorageClass};
+use kube::{ResourceExt, api::DynamicObject};
+use serde::Deserialize;
+
+use super::{excerpt, pods::PodFacts, scrape::Reading};
+use crate::{api::Agent, bundle::PORT, compile::claim_name};
+
+const DEFAULT_CLASS_ANNOTATION: &str = "storageclass.kubernetes.io/is-default-class";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Phase {
+    Ready,
+    /// It may mend unaided.
+    Reconciling,
+    /// It needs a person. GitOps tools give up on this.
+    Stalled,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Health {
+    pub phase: Phase,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Health {
+    pub fn reconciling(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { phase: Phase::Reconciling, reason, message: message.into() }
+    }
+
+    pub fn stalled(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { phase: Phase::Stalled, reason, message: message.into() }
+    }
+
+    /// Whether this is the normal course of things.
+    pub fn is_routine(&self) -> bool {
+        self.phase == Phase::Ready || matches!(self.reason, "Progressing" | "Reloading" | "ScaledToZero")
+    }
+}
+
+/// Why the agent's claim cannot be bound, as far as StorageClasses tell.
+pub(super) fn storage(
+    agent: &Agent,
+    claim: Option<&DynamicObject>,
+    classes: &[Arc<StorageClass>],
+) -> Option<Health> {
+    let name = claim_name(agent);
+    if agent.is_ephemeral() {
+        return None;
+    }
+    if claim.is_some_and(|claim| claim.metadata.deletion_timestamp.is_some()) {
+        let message = format!("claim {name} is being deleted; it and its tasks go when the agent's pod does");
+        return Some(Health::stalled("ClaimDeleted", message));
+    }
+    if claim.is_some_and(|claim| claim.data["status"]["phase"] == "Bound") {
+        return None;
+    }
+    let chosen = agent
+        .spec
+        .storage
+        .as_ref()
+        .and_then(|storage| storage.volume.as_ref()?.storage_class_name.as_deref());
+    let is_default = |class: &Arc<StorageClass>| {
+        class.annotations().get(DEFAULT_CLASS_ANNOTATION).is_some_and(|flag| flag == "true")
+    };
+    let message = match claim.and_then(|claim| claim.data["spec"]["storageClassName"].as_str()).or(chosen) {
+        Some(class) if classes.iter().all(|known| known.name_any() != class) => {
+            format!(
+                "StorageClass \"{class}\" does not exist; create it, or change spec.storage.volume.storageClassName"
+            )
+        }
+        None if !classes.iter().any(is_default) => {
+            "the cluster has no default StorageClass; mark one as the default, \
+            set spec.storage.volume.storageClassName, or set spec.storage.ephemeral"
+                .into()
+        }
+        _ => return None,
+    };
+    Some(Health::reconciling("StorageClassNotFound", message))
+}
+
+/// The state of an agent whose children are all applied.
+pub(super) struct Rollout<'a> {
+    pub agent: &'a Agent,
+    pub deployment: &'a DynamicObject,
+    pub claim_is_pending: bool,
+    /// The pods that are not leaving, and what was last heard from each.
+    pub pods: &'a [(Arc<PodFacts>, Option<Reading>)],
+    pub bundle_fingerprint: &'a str,
+}
+
+impl Rollout<'_> {
+    pub fn health(&self) -> Health {
+        let status = DeploymentStatus::deserialize(&self.deployment.data["status"]).unwrap_or_default();
+        if status.observed_generation != self.deployment.metadata.generation {
+            return self.progressing();
+        }
+        if self.agent.replicas() == 0 {
+            return Health::reconciling(
+                "ScaledToZero",
+                "spec.deployment.replicas is 0; set it to 1 to serve again",
+            );
+        }
+        let wanted = Some(self.agent.replicas() as i32);
+        let counts = [
+            status.replicas,
+            status.updated_replicas,
+            status.available_replicas,
+            Some(self.pods.len() as i32),
+        ];
+        if counts.into_iter().any(|count| count != wanted) {
+            return self.unfinished(&status);
+        }
+        self.pods.iter().find_map(|(pod, reading)| self.not_serving(pod, reading.as_ref())).unwrap_or_else(
+            || {
+                let (reason, message) = match self.agent.spec.suspend {
+                    true => {
+                        ("Suspended", "the agent is up, and rejects new tasks until spec.suspend is removed")
+                    }
+                    false => ("Serving", "the agent is serving"),
+                };
+                Health { phase: Phase::Ready, reason, message: message.into() }
+            },
+        )
+    }
+
+    fn unfinished(&self, status: &DeploymentStatus) -> Health {
+        let conditions = || status.conditions.iter().flatten();
+        let refused = conditions().find(|it| it.type_ == "ReplicaFailure" && it.status == "True").map(|it| {
+            // The text before the colon holds a pod name that changes on every try.
+            let why = it.message.as_deref().unwrap_or_default();
+            let why = excerpt(why.split_once(": ").map_or(why, |(_, why)| why), 500);
+            (
+                "PodRefused",
+                format!("the API server refused the pod; check spec.deployment, quotas and policies: {why}"),
+            )
+        });
+        let trouble = refused.or_else(|| self.pods.iter().find_map(|(pod, _)| pod.trouble.clone()));
+        let mut health = trouble
+            .map_or_else(|| self.progressing(), |(reason, message)| Health::reconciling(reason, message));
+        if conditions().any(|it| it.reason.as_deref() == Some("ProgressDeadlineExceeded")) {
+            health.phase = Phase::Stalled;
+            if health.is_routine() {
+                health.reason = "ProgressDeadlineExceeded";
+            }
+        }
+        health
+    }
+
+    fn progressing(&self) -> Health {
+        let message = if self.claim_is_pending {
+            let claim = claim_name(self.agent);
+            format!("waiting for a volume; if it lasts, see `kubectl describe pvc {claim}`")
+        } else {
+            let name = self.agent.name_any();
+            format!(
+                "waiting for the pod; if it lasts, see `kubectl describe pod -l cardinal.dev/agent={name}`"
+            )
+        };
+        Health::reconciling("Progressing", message)
+    }
+
+    fn not_serving(&self, pod: &PodFacts, reading: Option<&Reading>) -> Option<Health> {
+        match reading {
+            Some(Reading::Report(report)) if pod.is_ready => match &report.problem {
+                Some(problem) => {
+                    Some(Health::reconciling(problem.kind.reason(), excerpt(&problem.message, 700)))
+                }
+                None if report.bundle != self.bundle_fingerprint => {
+                    Some(Health::reconciling("Reloading", "waiting for the pod to load the new settings"))
+                }
+                None => None,
+            },
+            Some(Reading::Unreachable(why)) if pod.is_ready => Some(Health::reconciling(
+                "Unreachable",
+                format!(
+                    "the controller cannot read pod {}; let it reach port {PORT} in any NetworkPolicy: {why}",
+                    pod.name
+                ),
+            )),
+            _ => Some(self.progressing()),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+use std::time::{Duration, SystemTime};
+
+use reqwest::{StatusCode, header::HeaderMap};
+use serde_json::Value;
+
+use crate::http::{EventError, retry};
+
+const MESSAGE_CHARS_MAX: usize = 600;
+
+/// Words in an error that mean that waiting will not help.
+const QUOTA_EXHAUSTED: [&str; 6] = [
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+    "enforced_spend_limit_reached",
+    "budget_exceeded",
+];
+
+const CONTEXT_OVERFLOW: [&str; 5] = [
+    "context_length_exceeded",
+    "prompt is too long",
+    "exceed context limit",
+    "maximum context length",
+    "exceeds the available context size",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Retry {
+    Never,
+    WithBackoff,
+    After(Duration),
+    /// The request was refused for its wording, which the adapter has now changed.
+    Reworded,
+}
+
+/// A call that gave no answer to judge.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Failure {
+    pub message: String,
+    pub retry: Retry,
+    pub is_context_overflow: bool,
+}
+
+impl Failure {
+    pub(super) fn passing(message: impl Into<String>) -> Self {
+        Self { message: message.into(), retry: Retry::WithBackoff, is_context_overflow: false }
+    }
+
+    pub(super) fn lasting(message: impl Into<String>) -> Self {
+        Self { retry: Retry::Never, ..Self::passing(message) }
+    }
+
+    pub(super) fn malformed(error: serde_json::Error) -> Self {
+        Self::lasting(format!("the provider sent a malformed event: {error}"))
+    }
+
+    pub(super) fn refused(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
+        let parsed = serde_json::from_str::<Value>(body).unwrap_or_default();
+        let detail = message_in(&parsed["error"]).or(message_in(&parsed)).unwrap_or(body.trim());
+        let retry = match retry::requested_wait(headers, SystemTime::now()) {
+            _ if !retry::is_retryable(status, headers) => Retry::Never,
+            Some(wait) => Retry::After(wait),
+            None => Retry::WithBackoff,
+        };
+        let message = format!("the provider answered HTTP {}: {detail}", status.as_u16());
+        Self::classified(message.trim_end_matches([':', ' ']).into(), retry, body)
+    }
+
+    /// An error object inside a response that began well.
+    pub(super) fn in_stream(error: &Value) -> Self {
+        let whole = error.to_string();
+        let is_our_fault = error["type"] == "invalid_request_error"
+            || error["code"].as_u64().is_some_and(|code| (400..500).contains(&code) && code != 429);
+        let message =
+            format!("the provider's stream reported an error: {}", message_in(error).unwrap_or(&whole));
+        Self::classified(message, if is_our_fault { Retry::Never } else { Retry::WithBackoff }, &whole)
+    }
+
+    fn classified(message: String, retry: Retry, whole: &str) -> Self {
+        let mentions = |words: &[&str]| words.iter().any(|word| whole.contains(word));
+        let is_context_overflow = mentions(&CONTEXT_OVERFLOW);
+        let hopeless = is_context_overflow || mentions(&QUOTA_EXHAUSTED);
+        Self { message, retry: if hopeless { Retry::Never } else { retry }, is_context_overflow }
+    }
+
+    /// Providers quote the credentials that they refuse, and callers read this message.
+    pub(super) fn fit_to_show(mut self, secrets: &[String]) -> Self {
+        for secret in secrets {
+            // Gateways may quote only the token of a `Bearer TOKEN` header.
+            let token = secret.rsplit(' ').next().unwrap_or(secret);
+            self.message = self.message.replace(token, "[redacted]");
+        }
+        self.message = self.message.chars().take(MESSAGE_CHARS_MAX).collect();
+        self
+    }
+}
+
+impl From<EventError> for Failure {
+    fn from(error: EventError) -> Self {
+        let message = format!("the provider's stream failed: {error}");
+        match error {
+            EventError::TooLarge(_) => Self::lasting(message),
+            EventError::Broken(_) | EventError::Silent(_) => Self::passing(message),
+        }
+    }
+}
+
+fn message_in(error: &Value) -> Option<&str> {
+    error.as_str().or(error["message"].as_str())
+}

@@ -1,0 +1,68 @@
+//! Refuses what cannot be served, before anything is stored or spent.
+
+use crate::a2a::{self, Error, ErrorKind, Message, Part, Role, SendRequest, Task, extensions};
+
+const ID_BYTES_MAX: usize = 256;
+
+pub(super) fn check(request: &SendRequest) -> Result<(), Error> {
+    let SendRequest { message, configuration, metadata } = request;
+    let invalid = |problem: &str| Err(ErrorKind::InvalidParams.because(format!("invalid params: {problem}")));
+    if message.message_id.is_empty() {
+        return invalid("message.messageId is required");
+    }
+    if message.message_id.len().max(message.context_id.len()) > ID_BYTES_MAX {
+        return invalid(&format!(
+            "message.messageId and message.contextId may have at most {ID_BYTES_MAX} bytes"
+        ));
+    }
+    if message.role != Role::User {
+        return invalid("message.role must be ROLE_USER");
+    }
+    for (index, part) in message.parts.iter().enumerate() {
+        check_part(index, part)?;
+    }
+    if message.parts.iter().filter_map(|part| part.text.as_ref()).all(|text| text.trim().is_empty()) {
+        return invalid("message.parts holds no text");
+    }
+
+    let modes = &configuration.accepted_output_modes;
+    let takes_text = |mode: &String| {
+        ["text", "text/*", "*/*", "text/markdown"].contains(&&**mode) || mode.starts_with(a2a::TEXT)
+    };
+    if !modes.is_empty() && !modes.iter().any(takes_text) {
+        return Err(ErrorKind::ContentTypeNotSupported.because("this agent answers only in text/plain"));
+    }
+    if configuration.task_push_notification_config.is_some() {
+        return Err(ErrorKind::PushNotificationNotSupported.because("this agent sends no push notifications"));
+    }
+    // Ignoring a budget would let the caller believe that it holds.
+    if [metadata, &message.metadata].iter().any(|metadata| metadata.contains_key(extensions::BUDGET)) {
+        return Err(ErrorKind::UnsupportedOperation.because("this agent cannot enforce a budget"));
+    }
+    Ok(())
+}
+
+fn check_part(index: usize, part: &Part) -> Result<(), Error> {
+    let kinds = [part.text.is_some(), part.raw.is_some(), part.url.is_some(), part.data.is_some()];
+    if kinds.into_iter().filter(|is_set| *is_set).count() != 1 {
+        let problem =
+            format!("invalid params: message.parts[{index}] needs exactly one of text, raw, url and data");
+        return Err(ErrorKind::InvalidParams.because(problem));
+    }
+    if part.text.is_none() {
+        let kind = if part.data.is_some() { "data" } else { "a file" };
+        let problem = format!("message.parts[{index}] is {kind}, and this agent takes only text");
+        return Err(ErrorKind::ContentTypeNotSupported.because(problem));
+    }
+    Ok(())
+}
+
+/// Why a message cannot go to an existing task.
+pub(super) fn refuse_continuation(task: &Task, message: &Message) -> Error {
+    if !message.context_id.is_empty() && message.context_id != task.context_id {
+        return ErrorKind::InvalidParams.because("invalid params: message.contextId is not the task's");
+    }
+    let state = task.status.state.word();
+    ErrorKind::UnsupportedOperation
+        .because(format!("the task is {state} and takes no message; send its contextId alone to go on"))
+}
