@@ -1,0 +1,64 @@
+{{- $controller := .Values.controller -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "cardinal.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "cardinal.labels" . | nindent 4 }}
+spec:
+  replicas: {{ $controller.replicas }}
+  selector:
+    matchLabels: {{- include "cardinal.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "cardinal.labels" . | fromYaml) $controller.podLabels | toYaml | nindent 8 }}
+      {{- with $controller.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "cardinal.name" . }}
+      enableServiceLinks: false
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ . | quote }}
+        {{- end }}
+      {{- end }}
+      {{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with get $controller $field }}
+      {{ $field }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      securityContext:
+        runAsUser: 65532
+        runAsGroup: 65532
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: controller
+          image: {{ include "cardinal.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - controller
+            - --listen=$(POD_IP)
+            - --image={{ include "cardinal.image" . }}
+            - --image-pull-policy={{ .Values.image.pullPolicy }}
+            {{- range .Values.image.pullSecrets }}
+            - --image-pull-secret={{ . }}
+            {{- end }}
+            - --controller-namespace={{ .Release.Namespace }}
+            - --controller-service-account={{ include "cardinal.name" . }}
+            - --log-level={{ $controller.logLevel }}
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: probes, containerPort: 8081}
+          readinessProbe: {httpGet: {path: /readyz, port: probes}, periodSeconds: 2, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: probes}, periodSeconds: 20, timeoutSeconds: 10}
+          resources: {{- toYaml $controller.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          terminationMessagePolicy: FallbackToLogsOnError

@@ -1,0 +1,32 @@
+# The one image, which the controller and the agents both run.
+image:
+  # `make image` gives it this name. Push it to a registry that your nodes reach, and name that here.
+  repository: localhost/cardinal
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of pull Secrets, which this namespace and each agent's must have.
+  pullSecrets: []
+
+crds:
+  # Install and upgrade the CRDs. Uninstalling leaves them, and so every Agent, in place.
+  enabled: true
+
+rbac:
+  # Add Agents and ModelConfigs to the built-in view, edit and admin roles.
+  aggregate: true
+
+controller:
+  # One leads, and the others stand by.
+  replicas: 1
+  # error, warn, info or debug.
+  logLevel: info
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 1Gi}
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
