@@ -1,0 +1,11 @@
+# Builds the same image as `make image`.
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN cargo build --locked --release && scripts/image --rootfs /rootfs target/release/cardinal
+
+FROM scratch
+COPY --from=build /rootfs /
+USER 65532:65532
+ENV PATH=/usr/local/bin
+ENTRYPOINT ["/usr/local/bin/cardinal"]

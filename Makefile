@@ -1,0 +1,44 @@
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+IMAGE ?= localhost/cardinal:$(VERSION)
+ARCHIVE := $(TARGET)/cardinal-image.tar
+
+# Makes cargo run a test or benchmark binary inside a fresh cluster of this name.
+in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(ARCHIVE)']"
+
+.NOTPARALLEL:
+.PHONY: help demo demo-down test lint bench image generate tools can-host
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 16
+
+demo: can-host tools image ## Show agents on a throwaway cluster with a small real model
+	@scripts/demo $(ARCHIVE)
+
+demo-down: ## Remove the demo's cluster
+	scripts/cluster down
+
+test: can-host lint image ## Run the linters and every test, the cluster's included
+	cargo test --locked
+	cargo test --locked --test system $(call in_cluster,test) -- --ignored --test-threads 4 $(ONLY)
+
+lint: tools ## Run the linters
+	scripts/lint
+
+bench: can-host tools image ## Measure speed and memory
+	cargo bench --locked --bench cardinal -- local $(ONLY)
+	cargo bench --locked --bench cardinal $(call in_cluster,bench) -- cluster $(ONLY)
+
+image: ## Build the image as an archive, with no Docker; IMAGE names it
+	cargo build --locked --release
+	scripts/image $(IMAGE) $(ARCHIVE) $(TARGET)/release/cardinal
+	@echo "$(IMAGE) is in $(ARCHIVE)"
+
+generate: ## Rewrite the CRDs and snapshots from the Rust types
+	UPDATE_GENERATED=1 cargo test --locked --test system generated
+
+tools:
+	@scripts/install-tools
+
+can-host:
+	@scripts/cluster check

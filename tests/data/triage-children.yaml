@@ -1,0 +1,160 @@
+---
+apiVersion: v1
+data:
+  bundle.json: "{\"access\":{\"namespaces\":[\"oncall\"],\"serviceAccounts\":[{\"name\":\"portal\",\"namespace\":\"web\"}]},\"admin\":\"system:serviceaccount:default:triage\",\"card\":{\"capabilities\":{\"extensions\":[{\"description\":\"The status update that ends a task carries the task's token usage.\",\"required\":false,\"uri\":\"https://kagent.dev/extensions/usage/v1\"}],\"pushNotifications\":false,\"streaming\":true},\"defaultInputModes\":[\"text/plain\"],\"defaultOutputModes\":[\"text/plain\"],\"description\":\"Explains why a workload is failing.\",\"name\":\"triage\",\"securityRequirements\":[{\"schemes\":{\"serviceAccount\":{\"list\":[]}}}],\"securitySchemes\":{\"serviceAccount\":{\"httpAuthSecurityScheme\":{\"bearerFormat\":\"JWT\",\"description\":\"A Kubernetes ServiceAccount token for the audience cardinal.dev/default/triage.\",\"scheme\":\"bearer\"}}},\"skills\":[{\"description\":\"Explains a failing pod from its events and logs.\",\"id\":\"diagnose\",\"name\":\"Diagnose\",\"tags\":[\"kubernetes\"]}],\"supportedInterfaces\":[{\"protocolBinding\":\"JSONRPC\",\"protocolVersion\":\"1.0\",\"url\":\"http://triage.default.svc:8080\"}],\"version\":\"1.2.0\"},\"controller\":\"system:serviceaccount:cardinal-system:cardinal\",\"model\":{\"apiKeySecretRef\":{\"key\":\"api-key\",\"name\":\"anthropic\"},\"idleTimeout\":\"5m\",\"maxRetries\":2,\"maxTokens\":8192,\"model\":\"claude-sonnet-4-5\",\"pricing\":{\"cacheWritePerMillion\":\"3.75\",\"cachedInputPerMillion\":\"0.3\",\"currency\":\"USD\",\"inputPerMillion\":\"3\",\"outputPerMillion\":\"15\"},\"provider\":\"Anthropic\",\"timeout\":\"15m\"},\"name\":\"triage\",\"namespace\":\"default\",\"suspend\":false,\"systemMessage\":\"You are an SRE. Name the most likely cause first, then how to confirm it.\"}"
+kind: ConfigMap
+metadata:
+  annotations:
+    cardinal.dev/fingerprint: a38deb489a0ca65d42dea80b
+  labels:
+    app.kubernetes.io/managed-by: cardinal
+    cardinal.dev/agent: triage
+  name: cardinal-triage
+  namespace: default
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  annotations:
+    cardinal.dev/fingerprint: bdbe3138f082cdcc9df83612
+  labels:
+    app.kubernetes.io/managed-by: cardinal
+    cardinal.dev/agent: triage
+  name: triage
+  namespace: default
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  annotations:
+    cardinal.dev/fingerprint: 9bf6db05752f7f4cde51ca06
+  labels:
+    app.kubernetes.io/managed-by: cardinal
+    cardinal.dev/agent: triage
+  name: cardinal-triage
+  namespace: default
+spec:
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: 1Gi
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  annotations:
+    cardinal.dev/fingerprint: aa2b2dc2db729860bf40b28c
+  labels:
+    app.kubernetes.io/managed-by: cardinal
+    cardinal.dev/agent: triage
+  name: triage
+  namespace: default
+spec:
+  progressDeadlineSeconds: 300
+  replicas: 1
+  revisionHistoryLimit: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/managed-by: cardinal
+      cardinal.dev/agent: triage
+  strategy:
+    type: Recreate
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/managed-by: cardinal
+        cardinal.dev/agent: triage
+    spec:
+      automountServiceAccountToken: true
+      containers:
+      - args:
+        - serve
+        - --drain-seconds=25
+        image: localhost/cardinal:0.1.0
+        imagePullPolicy: IfNotPresent
+        livenessProbe:
+          httpGet:
+            path: /healthz
+            port: http
+          initialDelaySeconds: 60
+          periodSeconds: 20
+          timeoutSeconds: 10
+        name: agent
+        ports:
+        - containerPort: 8080
+          name: http
+          protocol: TCP
+        readinessProbe:
+          failureThreshold: 5
+          httpGet:
+            path: /healthz
+            port: http
+          periodSeconds: 1
+          timeoutSeconds: 5
+        resources:
+          limits:
+            memory: 512Mi
+          requests:
+            cpu: 10m
+            memory: 32Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+        terminationMessagePolicy: FallbackToLogsOnError
+        volumeMounts:
+        - mountPath: /var/lib/cardinal
+          name: data
+        - mountPath: /etc/cardinal/bundle
+          name: bundle
+          readOnly: true
+        - mountPath: /etc/cardinal/secrets/anthropic
+          name: secret-0
+          readOnly: true
+      enableServiceLinks: false
+      securityContext:
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 65532
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      serviceAccountName: triage
+      terminationGracePeriodSeconds: 30
+      volumes:
+      - name: data
+        persistentVolumeClaim:
+          claimName: cardinal-triage
+      - configMap:
+          name: cardinal-triage
+        name: bundle
+      - name: secret-0
+        secret:
+          optional: true
+          secretName: anthropic
+---
+apiVersion: v1
+kind: Service
+metadata:
+  annotations:
+    cardinal.dev/fingerprint: c640d20c634a0b1bec277aa2
+  labels:
+    app.kubernetes.io/managed-by: cardinal
+    cardinal.dev/agent: triage
+  name: triage
+  namespace: default
+spec:
+  ports:
+  - appProtocol: http
+    name: http
+    port: 8080
+    protocol: TCP
+    targetPort: http
+  selector:
+    app.kubernetes.io/managed-by: cardinal
+    cardinal.dev/agent: triage
+  type: ClusterIP

@@ -1,0 +1,133 @@
+//! The command line.
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    agent, list,
+    process::{CARDINAL, Laptop, execute, stderr, stdout},
+    provider::{Api, Reply, Step, text},
+    resource,
+};
+
+fn model(extra: Value) -> Value {
+    resource("ModelConfig", "model", json!({"provider": "OpenAI", "model": "m"}), extra)
+}
+
+/// Objects that both `cardinal compile` and the API server must refuse, with the field at fault.
+pub fn bad_objects() -> Vec<(Value, &'static str)> {
+    let priced = |price: Value| model(json!({"pricing": {"inputPerMillion": price, "outputPerMillion": 1}}));
+    let skill = json!({"id": "a", "name": "A", "description": "Does a."});
+    let bad = |spec| agent("bad", spec);
+    vec![
+        (bad(json!({"modelConfig": null})), "spec.modelConfig"),
+        (bad(json!({"modelConfig": "Not_A_Name"})), "spec.modelConfig"),
+        (bad(json!({"systemMessage": ""})), "spec.systemMessage"),
+        (bad(json!({"systemMesage": "typo"})), "spec.systemMesage"),
+        (bad(json!({"suspend": "yes"})), "spec.suspend"),
+        (bad(json!({"skills": [skill, skill]})), "spec.skills"),
+        (bad(json!({"skills": [{"id": "a", "name": "A"}]})), "spec.skills[0].description"),
+        (bad(json!({"card": {"url": "agents.example.com"}})), "spec.card.url"),
+        (bad(json!({"access": {"anonymous": true, "namespaces": ["a"]}})), "spec.access"),
+        (bad(json!({"storage": {"volume": {}, "ephemeral": {}}})), "spec.storage"),
+        (bad(json!({"storage": {"volume": {"size": "1GB"}}})), "spec.storage.volume.size"),
+        (bad(json!({"deployment": {"replicas": 2}})), "spec.deployment.replicas"),
+        (agent("1st.agent", json!({})), "metadata.name"),
+        (model(json!({"provider": "openai"})), "spec.provider"),
+        (model(json!({"maxTokens": 0})), "spec.maxTokens"),
+        (model(json!({"maxTokens": "lots"})), "spec.maxTokens"),
+        (model(json!({"maxTokens": 1.5})), "spec.maxTokens"),
+        (model(json!({"temperature": 2.5})), "spec.temperature"),
+        (model(json!({"temperature": "2.5"})), "spec.temperature"),
+        (model(json!({"timeout": "0s"})), "spec.timeout"),
+        (model(json!({"timeout": "soon"})), "spec.timeout"),
+        (model(json!({"baseUrl": "https://user:password@example.com"})), "spec.baseUrl"),
+        (model(json!({"apiKeySecretRef": {"name": "a", "key": "../b"}})), "spec.apiKeySecretRef.key"),
+        (model(json!({"headers": [{"name": "X-A"}]})), "spec.headers[0]"),
+        (model(json!({"headers": [{"name": "X-A", "value": "a\r\nX-B: b"}]})), "spec.headers[0].value"),
+        (priced(json!(-1)), "spec.pricing.inputPerMillion"),
+        (priced(json!("1,5")), "spec.pricing.inputPerMillion"),
+        (priced(json!(true)), "spec.pricing.inputPerMillion"),
+        (priced(json!([1])), "spec.pricing.inputPerMillion"),
+        (priced(json!({})), "spec.pricing.inputPerMillion"),
+    ]
+}
+
+#[tokio::test]
+async fn a_bad_manifest_is_refused_with_its_file_and_field() {
+    let dir = crate::support::process::scratch_dir();
+    let cases = bad_objects();
+    for (number, (object, _)) in cases.iter().enumerate() {
+        let mut object = object.clone();
+        object["metadata"]["namespace"] = format!("n{number}").into();
+        std::fs::write(dir.path().join(format!("case-{number}.json")), object.to_string()).unwrap();
+    }
+    let output = execute(CARDINAL, &["compile", "-f", dir.path().to_str().unwrap()], "").await;
+    assert!(!output.status.success() && output.stdout.is_empty());
+    let errors = stderr(&output);
+    for (number, (_, field)) in cases.iter().enumerate() {
+        let names_both = |line: &str| line.contains(&format!("case-{number}.json")) && line.contains(field);
+        assert!(errors.lines().any(names_both), "case {number}, {field}:\n{errors}");
+    }
+}
+
+#[tokio::test]
+async fn files_that_cannot_be_used_say_why() {
+    let helper = agent("helper", json!({}));
+    for (input, words) in [
+        (helper.to_string(), "spec.modelConfig: the files hold no ModelConfig \"model\""),
+        (list(&[helper.clone(), helper]), "defined twice"),
+        ("a: [1\nb: 2".into(), "line 2"),
+        ("just words".into(), "needs apiVersion and kind"),
+        ("{apiVersion: cardinal.dev/v1alpha1, kind: Agnet, metadata: {name: a}}".into(), "kind: must be"),
+        ("{apiVersion: cardinal.dev/v1alpha1, kind: Agent, metadata: a}".into(), "metadata.name"),
+        ("[".repeat(10_000), "standard input"),
+        (String::new(), "no Agent"),
+    ] {
+        let output = execute(CARDINAL, &["compile", "-f", "-"], &input).await;
+        assert_eq!(output.status.code(), Some(1));
+        assert!(stderr(&output).contains(words), "{}", stderr(&output));
+    }
+}
+
+#[tokio::test]
+async fn a_manifest_as_people_save_it_compiles_like_a_clean_one() {
+    let clean = include_str!("../../examples/helper.yaml");
+    let compile = async |input: &str| stdout(&execute(CARDINAL, &["compile", "-f", "-"], input).await);
+    let expected = compile(clean).await;
+    let foreign = "{apiVersion: kagent.dev/v1alpha2, kind: Agent, metadata: {name: helper}}";
+    for variant in [
+        format!("\u{feff}{}", clean.replace('\n', "\r\n")),
+        format!("---\n---\n# nothing\n---\n{clean}---\n{foreign}\n---\n"),
+        list(&serde_saphyr::from_multiple(clean).unwrap()),
+        clean
+            .replace("512", "\"512\"")
+            .replace("\"3\"", "3.0")
+            .replace("temperature: 0", "temperature: '0.0'"),
+        format!("{clean}  skills:\n  suspend: false\nstatus: {{observedGeneration: 3}}\n"),
+    ] {
+        assert_eq!(compile(&variant).await, expected, "{variant}");
+    }
+}
+
+#[tokio::test]
+async fn chat_prints_the_answer_and_its_usage_and_fails_on_a_cut_one() {
+    let agent =
+        Laptop::start(Api::OpenAI, json!({"pricing": {"inputPerMillion": 3, "outputPerMillion": 15}})).await;
+    let output = execute(CARDINAL, &["chat", &agent.url], "Hi\nthere").await;
+    assert_eq!(stdout(&output), "Hello, world.\n");
+    assert!(
+        stderr(&output).starts_with("[completed: 110 tokens (100 in, 10 out), 0.00045 USD;"),
+        "{}",
+        stderr(&output)
+    );
+    assert_eq!(agent.provider.last_request().body["messages"][1]["content"], "Hi\nthere");
+
+    agent.provider.script([Reply::of([text("Once"), Step::Stop("length"), Step::Close])]);
+    let output = execute(CARDINAL, &["chat", &agent.url, "Hi"], "").await;
+    assert_eq!((output.status.code(), &*output.stdout), (Some(1), &b"Once\n"[..]));
+    assert!(stderr(&output).contains("error: model output limit reached"));
+
+    agent.provider.script([Reply::refusal(400, json!("\u{1b}[2Jgotcha"))]);
+    assert!(!stderr(&execute(CARDINAL, &["chat", &agent.url, "Hi"], "").await).contains('\u{1b}'));
+    assert!(!agent.process.log().contains('\u{1b}'));
+}

@@ -1,0 +1,153 @@
+//! Status matches the provider's bill, whatever happens to pods.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::CONTROLLER;
+use crate::support::{
+    REASON, agent,
+    client::{last_update, state},
+    cluster::Namespace,
+    eventually,
+    process::execute,
+    provider::{Gate, Reply},
+};
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn status_is_written_sparingly_under_load_and_never_when_idle_or_after_a_restart() {
+    let _alone = CONTROLLER.lock().await;
+    let namespace = Namespace::with_helper("writes", json!({})).await;
+    let client = namespace.client("helper").await;
+    for _ in 0..3 {
+        client.stream("Hi").await;
+    }
+    assert_eq!(namespace.usage_after("helper", 3).await["totalTokens"], 330);
+
+    let (before, started, mut tasks) = (namespace.controller_writes().len(), Instant::now(), 3);
+    while started.elapsed() < Duration::from_secs(11) {
+        client.send("Hi").await;
+        tasks += 1;
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    assert_eq!(
+        namespace.usage_after("helper", tasks).await["totalTokens"],
+        namespace.provider.billed_tokens()
+    );
+    let writes = namespace.controller_writes();
+    assert!(
+        (writes.len() - before) as u64 <= started.elapsed().as_secs() / 5 + 1,
+        "{:#?}",
+        &writes[before..]
+    );
+
+    let controller = Namespace::create("cardinal-system").await;
+    let holder = controller.get("lease/cardinal-controller").await["spec"]["holderIdentity"].clone();
+    controller.kubectl("rollout restart deployment/cardinal").await;
+    controller
+        .until("lease/cardinal-controller", |lease| {
+            lease["spec"]["holderIdentity"].is_string() && lease["spec"]["holderIdentity"] != holder
+        })
+        .await;
+    tokio::time::sleep(Duration::from_secs(7)).await;
+    assert_eq!(namespace.controller_writes()[writes.len()..], [] as [serde_json::Value; 0]);
+    client.send("Hi").await;
+    namespace.usage_after("helper", tasks + 1).await;
+    assert_eq!(namespace.controller_writes().len(), writes.len() + 1);
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn agents_serve_while_the_controller_is_down_and_it_catches_up() {
+    let _alone = CONTROLLER.lock().await;
+    let namespace = Namespace::with_helper("unattended", json!({})).await;
+    let (client, controller) = (namespace.client("helper").await, Namespace::create("cardinal-system").await);
+    controller.kubectl("scale deployment/cardinal --replicas 0").await;
+    controller.until("pods", |pods| pods["items"][0].is_null()).await;
+    let task = client.send("Hi").await;
+    controller.kubectl("scale deployment/cardinal --replicas 1").await;
+    assert_eq!(state(&task), "COMPLETED");
+    assert_eq!(namespace.usage_after("helper", 1).await["totalTokens"], 110);
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn an_evicted_pod_finishes_its_task_while_its_replacement_waits() {
+    let namespace = Namespace::with_helper("evicted", json!({"deployment": {"drainTimeout": "3m"}})).await;
+    let (client, gate) = (namespace.client("helper").await, Gate::new());
+    namespace.provider.script([Reply::held(&gate)]);
+    let (id, stream) = client.begin().await;
+
+    let pod = namespace.pod("helper").await["metadata"]["name"].as_str().unwrap().to_owned();
+    let eviction =
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}).to_string();
+    let path = format!("/api/v1/namespaces/evicted/pods/{pod}/eviction");
+    assert!(namespace.try_kubectl(&["create", "--raw", &path, "-f", "-"], &eviction).await.status.success());
+    eventually("the replacement to wait", async || {
+        let logs = namespace.try_kubectl(&["logs", "-l", "cardinal.dev/agent=helper"], "").await;
+        String::from_utf8_lossy(&logs.stdout).contains("waiting for the previous pod").then_some(())
+    })
+    .await;
+    gate.cancel();
+    assert_eq!(state(last_update(&stream.rest().await)), "COMPLETED");
+
+    namespace.pod("helper").await;
+    namespace.ready("helper").await;
+    assert_eq!(state(&namespace.client("helper").await.task(&id).await), "COMPLETED");
+    let usage = namespace.usage_after("helper", 1).await;
+    assert_eq!([&usage["totalTokens"], &usage["unreportedCalls"]], [110, 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn a_killed_pods_task_fails_with_its_call_counted() {
+    let namespace = Namespace::with_helper("killed", json!({})).await;
+    let client = namespace.client("helper").await;
+    client.send("Hi").await;
+    namespace.provider.script([Reply::held(&Gate::new())]);
+    let (id, _stream) = client.begin().await;
+
+    let pod = namespace.pod("helper").await;
+    let container = pod["status"]["containerStatuses"][0]["containerID"]
+        .as_str()
+        .unwrap()
+        .trim_start_matches("containerd://");
+    assert!(
+        execute("ctr", &["-n", "k8s.io", "tasks", "kill", "--signal", "KILL", container], "")
+            .await
+            .status
+            .success()
+    );
+    let usage = namespace.usage_after("helper", 2).await;
+    assert_eq!([&usage["totalTokens"], &usage["unreportedCalls"], &usage["tasks"]["failed"]], [110, 1, 1]);
+    assert_eq!(namespace.client("helper").await.task(&id).await["metadata"][REASON], "Interrupted");
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn an_agent_that_is_deleted_and_applied_again_has_its_tasks_and_totals_back() {
+    let namespace = Namespace::with_helper("reborn", json!({})).await;
+    let task = namespace.client("helper").await.send("Hi").await;
+    namespace.kubectl("delete agent helper").await;
+    namespace.until("deployments,services,pods", |left| left["items"][0].is_null()).await;
+    namespace.apply(&[agent("helper", json!({}))]).await;
+    assert_eq!(namespace.ready("helper").await["status"]["usage"]["totalTokens"], 110);
+    assert_eq!(namespace.client("helper").await.task(&task["id"]).await, task);
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn totals_neither_fall_nor_double_when_the_store_changes_and_changes_back() {
+    let namespace = Namespace::with_helper("switched", json!({})).await;
+    let ephemeral = json!({"ephemeral": {}});
+    for (tasks, storage) in [(1, ephemeral), (2, json!(null))] {
+        namespace.client("helper").await.send("Hi").await;
+        namespace.patch("agent/helper", json!({"spec": {"storage": storage}})).await;
+        namespace.ready("helper").await;
+        namespace.pod("helper").await;
+        assert_eq!(namespace.usage_after("helper", tasks).await["totalTokens"], 110 * tasks);
+    }
+    namespace.client("helper").await.send("Hi").await;
+    assert_eq!(namespace.usage_after("helper", 3).await["totalTokens"], namespace.provider.billed_tokens());
+}

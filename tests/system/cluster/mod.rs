@@ -1,0 +1,9 @@
+//! The chart and the image on real pods. Each test has a namespace of its own.
+
+mod books;
+mod conditions;
+mod gitops;
+mod journey;
+
+/// Restarting the controller would disturb the tests that count its writes.
+static CONTROLLER: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());

@@ -1,0 +1,149 @@
+//! A namespace of the throwaway cluster, driven with kubectl as a user would.
+
+use std::{path::Path, process::Output};
+
+use serde_json::{Value, json};
+
+use super::{
+    agent,
+    client::Client,
+    eventually, list,
+    process::{execute, stdout},
+    provider::{Api, Provider},
+};
+
+/// Where pods reach this process.
+pub const NODE: &str = "10.244.0.1";
+
+pub struct Namespace {
+    pub name: String,
+    pub provider: Provider,
+}
+
+/// The cluster's folder. Tests must never touch a cluster that a developer's kubeconfig selects.
+fn state_dir() -> String {
+    let name = std::env::var("CARDINAL_CLUSTER").expect("this needs the throwaway cluster; use `make test`");
+    let dir = format!("/var/tmp/cardinal-{name}");
+    assert_eq!(std::env::var("KUBECONFIG").unwrap(), format!("{dir}/kubeconfig"));
+    dir
+}
+
+pub fn condition<'a>(agent: &'a Value, kind: &str) -> &'a Value {
+    let mut conditions = agent["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+impl Namespace {
+    /// It enforces the restricted Pod Security level.
+    pub async fn create(name: &str) -> Self {
+        state_dir();
+        let namespace = Self { name: name.into(), provider: Provider::on(NODE).await };
+        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+        namespace.apply(&[json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})]).await;
+        namespace
+    }
+
+    /// A namespace with the ready Agent `helper`.
+    pub async fn with_helper(name: &str, spec: Value) -> Self {
+        let namespace = Self::create(name).await;
+        namespace.apply(&[namespace.model(json!({})), agent("helper", spec)]).await;
+        namespace.ready("helper").await;
+        namespace
+    }
+
+    pub fn model(&self, extra: Value) -> Value {
+        self.provider.model(Api::OpenAI, extra)
+    }
+
+    pub async fn try_kubectl(&self, args: &[&str], input: &str) -> Output {
+        execute("kubectl", &[&["--namespace", &self.name], args].concat(), input).await
+    }
+
+    /// The arguments are split at spaces.
+    pub async fn kubectl(&self, args: &str) -> String {
+        stdout(&self.try_kubectl(&args.split(' ').collect::<Vec<_>>(), "").await)
+    }
+
+    pub async fn apply(&self, objects: &[Value]) {
+        stdout(&self.try_kubectl(&["apply", "-f", "-"], &list(objects)).await);
+    }
+
+    pub async fn patch(&self, object: &str, patch: Value) {
+        stdout(&self.try_kubectl(&["patch", object, "--type=merge", "-p", &patch.to_string()], "").await);
+    }
+
+    /// Null if there is no such object.
+    pub async fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("get {what} -o json --ignore-not-found")).await)
+            .unwrap_or_default()
+    }
+
+    pub async fn until(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually(&format!("{what} in {}", self.name), async || Some(self.get(what).await).filter(&holds))
+            .await
+    }
+
+    /// Waits for the Ready condition to give this reason at the current generation, and checks what
+    /// GitOps tools rely on in every status on the way.
+    pub async fn reason(&self, name: &str, reason: &str) -> Value {
+        let has_reason = |agent: &Value| {
+            let ready = condition(agent, "Ready");
+            let abnormal =
+                ["Reconciling", "Stalled"].iter().filter(|kind| !condition(agent, kind).is_null()).count();
+            assert_eq!(abnormal, usize::from(ready["status"] == "False"), "{agent}");
+            assert!(ready.is_null() || ready["observedGeneration"] == agent["status"]["observedGeneration"]);
+            ready["reason"] == reason && ready["observedGeneration"] == agent["metadata"]["generation"]
+        };
+        self.until(&format!("agent/{name}"), has_reason).await
+    }
+
+    pub async fn message_for(&self, name: &str, reason: &str) -> String {
+        condition(&self.reason(name, reason).await, "Ready")["message"].as_str().unwrap().into()
+    }
+
+    pub async fn ready(&self, name: &str) -> Value {
+        self.reason(name, "Serving").await
+    }
+
+    /// The Agent's `status.usage` once this many tasks are in it.
+    pub async fn usage_after(&self, name: &str, tasks: u64) -> Value {
+        let mut agent =
+            self.until(&format!("agent/{name}"), |agent| agent["status"]["summary"]["tasks"] == tasks).await;
+        agent["status"]["usage"].take()
+    }
+
+    pub async fn pod(&self, agent: &str) -> Value {
+        self.until(&format!("pods -l cardinal.dev/agent={agent}"), |pods| {
+            pods["items"].as_array().is_some_and(|all| all.len() == 1)
+        })
+        .await["items"][0]
+            .take()
+    }
+
+    pub async fn token(&self, account: &str, audience: &str) -> String {
+        self.kubectl(&format!("create token {account} --audience {audience}")).await.trim().into()
+    }
+
+    /// Calls through the Service, as the namespace's default ServiceAccount.
+    pub async fn client(&self, agent: &str) -> Client {
+        let client = Client::new(&format!("http://{agent}.{}.svc:8080", self.name));
+        // kube-proxy learns of a ready pod a moment after the controller does.
+        let probe = || {
+            client
+                .http
+                .get(format!("{}/healthz", client.url))
+                .timeout(std::time::Duration::from_secs(1))
+                .send()
+        };
+        eventually("the Service", async || probe().await.ok()).await;
+        let token = self.token("default", &format!("cardinal.dev/{}/{agent}", self.name)).await;
+        Client::new(&client.url).with_token(token)
+    }
+
+    /// What the controller has written in this namespace, by the API server's audit log.
+    pub fn controller_writes(&self) -> Vec<Value> {
+        let log = std::fs::read_to_string(Path::new(&state_dir()).join("log/audit.log")).unwrap();
+        let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        entries.filter(|entry| entry["objectRef"]["namespace"] == self.name).collect()
+    }
+}

@@ -1,0 +1,53 @@
+pub mod client;
+pub mod cluster;
+pub mod issuer;
+pub mod process;
+pub mod provider;
+pub mod proxy;
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+pub const USAGE: &str = "https://kagent.dev/extensions/usage/v1";
+pub const BUDGET: &str = "https://a2a-protocol.org/extensions/budget/v1";
+pub const REASON: &str = "cardinal.dev/reason";
+
+/// Polls until `check` gives a value. The limit only keeps a failing test from hanging.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(value) = check().await {
+            return value;
+        }
+        assert!(started.elapsed() < Duration::from_secs(150), "gave up waiting for {what}");
+        tokio::time::sleep(
+            (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)),
+        )
+        .await;
+    }
+}
+
+/// A resource whose spec is `base` with the top-level fields of `extra` laid over it.
+pub fn resource(kind: &str, name: &str, mut base: Value, extra: Value) -> Value {
+    base.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    json!({"apiVersion": "cardinal.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": base})
+}
+
+/// An Agent that uses the ModelConfig `model`.
+pub fn agent(name: &str, extra: Value) -> Value {
+    resource(
+        "Agent",
+        name,
+        json!({"description": "Tests.", "systemMessage": "Be brief.", "modelConfig": "model"}),
+        extra,
+    )
+}
+
+pub fn secret(name: &str, key: &str, value: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {key: value}})
+}
+
+pub fn list(objects: &[Value]) -> String {
+    json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()
+}

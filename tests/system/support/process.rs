@@ -1,0 +1,200 @@
+//! The program under test, as a laptop and as a pod would run it.
+
+use std::{
+    fs,
+    io::Write,
+    ops::Deref,
+    path::{Path, PathBuf},
+    process::{Child, Command, Output, Stdio},
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{
+    agent,
+    client::Client,
+    issuer::Issuer,
+    list,
+    provider::{Api, Provider},
+};
+
+pub const CARDINAL: &str = env!("CARGO_BIN_EXE_cardinal");
+
+/// On the build's disk, as the system's temporary folder may be in memory, where fsync is free.
+pub fn scratch_dir() -> TempDir {
+    TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+/// Runs a command to its end, without blocking the test's other tasks.
+pub async fn execute(program: &str, args: &[&str], input: &str) -> Output {
+    let mut command = Command::new(program);
+    command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let (mut child, input) = (command.spawn().unwrap(), input.to_owned());
+    let mut pipe = child.stdin.take().unwrap();
+    std::thread::spawn(move || pipe.write_all(input.as_bytes()));
+    tokio::task::spawn_blocking(|| child.wait_with_output().unwrap()).await.unwrap()
+}
+
+pub fn stdout(output: &Output) -> String {
+    assert!(output.status.success(), "{}", stderr(output));
+    String::from_utf8(output.stdout.clone()).unwrap()
+}
+
+pub fn stderr(output: &Output) -> String {
+    String::from_utf8(output.stderr.clone()).unwrap()
+}
+
+/// A server process, killed when dropped.
+pub struct Process {
+    pub child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    pub fn spawn(dir: &Path, args: &[&str]) -> Self {
+        let (file, log) = tempfile::NamedTempFile::new_in(dir).unwrap().keep().unwrap();
+        let mut command = Command::new(CARDINAL);
+        command
+            .args(args)
+            .current_dir(dir)
+            .stdin(Stdio::null())
+            .stdout(file.try_clone().unwrap())
+            .stderr(file);
+        Self { child: command.spawn().unwrap(), log }
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// Waits for the process to say where it listens.
+    pub async fn url(&mut self) -> String {
+        let address = regex::Regex::new(r#"(?:is at http://|"address":")(127\.0\.0\.1:\d+)["\n]"#).unwrap();
+        loop {
+            if let Some(found) = address.captures(&self.log()) {
+                return format!("http://{}", &found[1]);
+            }
+            assert!(self.child.try_wait().unwrap().is_none(), "it exited: {}", self.log());
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    pub fn terminate(&self) {
+        assert!(
+            Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap().success()
+        );
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        self.child.wait().unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// `cardinal run`, with the Agent `helper` on a scripted provider.
+pub struct Laptop {
+    pub provider: Provider,
+    pub process: Process,
+    client: Client,
+    pub dir: TempDir,
+}
+
+pub const RUN: [&str; 7] = ["run", "-f", "agent.json", "--port", "0", "--data", "data"];
+
+impl Laptop {
+    pub async fn start(api: Api, model: Value) -> Self {
+        let (provider, dir) = (Provider::start().await, scratch_dir());
+        let key = super::secret("key", "value", "sk-very-secret\n");
+        fs::write(
+            dir.path().join("agent.json"),
+            list(&[provider.model(api, model), agent("helper", json!({})), key]),
+        )
+        .unwrap();
+        let mut process = Process::spawn(dir.path(), &RUN);
+        Self { provider, client: Client::new(&process.url().await), process, dir }
+    }
+
+    pub async fn plain() -> Self {
+        Self::start(Api::OpenAI, json!({})).await
+    }
+
+    /// Kills the process and starts another on the same data.
+    pub async fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::spawn(self.dir.path(), &RUN);
+        self.client = Client::new(&self.process.url().await);
+    }
+
+    /// Kills the process and opens its database.
+    pub fn database(&mut self) -> rusqlite::Connection {
+        self.process.kill();
+        rusqlite::Connection::open(self.dir.path().join("data/default/helper/cardinal.db")).unwrap()
+    }
+}
+
+impl Deref for Laptop {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+/// The files and the API server that `cardinal serve` has in a pod, for the Agent `default/helper`.
+pub struct Pod {
+    pub issuer: Issuer,
+    pub dir: TempDir,
+}
+
+impl Pod {
+    pub async fn prepare(objects: &[Value]) -> Self {
+        let dir = scratch_dir();
+        let pod = Self { issuer: Issuer::start(dir.path()).await, dir };
+        pod.mount_bundle(objects).await;
+        pod
+    }
+
+    pub async fn mount_bundle(&self, objects: &[Value]) {
+        let compiled = stdout(&execute(CARDINAL, &["compile", "-f", "-"], &list(objects)).await);
+        let children: Vec<Value> = serde_saphyr::from_multiple(&compiled).unwrap();
+        self.mount("bundle/bundle.json", children[0]["data"]["bundle.json"].as_str().unwrap());
+    }
+
+    /// Replaces a file in one step, as the kubelet does.
+    pub fn mount(&self, path: &str, content: &str) {
+        let (path, staged) = (self.dir.path().join(path), self.dir.path().join("staged"));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&staged, content).unwrap();
+        fs::rename(staged, path).unwrap();
+    }
+
+    pub fn spawn(&self, drain_seconds: &str) -> Process {
+        let folders =
+            ["--bundle", "bundle", "--secrets", "secrets", "--data", "data", "--service-account", "."];
+        let network = ["--listen", "127.0.0.1:0", "--api-server", &self.issuer.url];
+        Process::spawn(
+            self.dir.path(),
+            &[&["serve", "--drain-seconds", drain_seconds][..], &folders, &network].concat(),
+        )
+    }
+
+    /// The process, and a client that is the agent's administrator.
+    pub async fn serve(&self) -> (Process, Client) {
+        let mut process = self.spawn("60");
+        let admin = self.admin(&mut process).await;
+        (process, admin)
+    }
+
+    pub async fn admin(&self, process: &mut Process) -> Client {
+        Client::new(&process.url().await)
+            .with_token(self.issuer.token("default:helper", "cardinal.dev/default/helper/admin"))
+    }
+}

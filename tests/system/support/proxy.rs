@@ -1,0 +1,94 @@
+//! Things that stand between two parties.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, copy, copy_bidirectional},
+    net::{TcpListener, TcpStream},
+    time::timeout,
+};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{ServerConfig, crypto::aws_lc_rs},
+};
+
+/// Gives each connection to `relay`, with one to `url`. Returns the address that it listens on.
+async fn listen<F>(
+    address: &str,
+    url: &str,
+    relay: impl Fn(TcpStream, TcpStream) -> F + Send + 'static,
+) -> String
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let listener = TcpListener::bind((address, 0)).await.unwrap();
+    let (address, target) = (listener.local_addr().unwrap(), url.trim_start_matches("http://").to_owned());
+    tokio::spawn(async move {
+        while let Ok((near, _)) = listener.accept().await {
+            let far = TcpStream::connect(&target).await.unwrap();
+            tokio::spawn(relay(near, far));
+        }
+    });
+    address.to_string()
+}
+
+/// Drops a connection whose server is silent for `idle_limit`. Returns its URL, and all that servers
+/// have said through it.
+pub async fn watching(address: &str, url: &str, idle_limit: Duration) -> (String, Arc<Mutex<Vec<u8>>>) {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let record = heard.clone();
+    let relay = move |near: TcpStream, far: TcpStream| {
+        let record = record.clone();
+        async move {
+            let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+                (near.into_split(), far.into_split());
+            let replies = async {
+                let mut buffer = vec![0; 65536];
+                while let Ok(Ok(length @ 1..)) = timeout(idle_limit, from_server.read(&mut buffer)).await {
+                    record.lock().unwrap().extend_from_slice(&buffer[..length]);
+                    let _ = to_client.write_all(&buffer[..length]).await;
+                }
+            };
+            tokio::select! {
+                _ = copy(&mut from_client, &mut to_server) => {}
+                () = replies => {}
+            }
+        }
+    };
+    (format!("http://{}", listen(address, url, relay).await), heard)
+}
+
+/// A self-signed certificate for 127.0.0.1.
+pub struct Certificate {
+    pub pem: String,
+    acceptor: TlsAcceptor,
+}
+
+impl Certificate {
+    pub fn new() -> Self {
+        let signed = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        let key = signed.signing_key.serialize_der().try_into().unwrap();
+        let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![signed.cert.der().clone()], key);
+        Self { pem: signed.cert.pem(), acceptor: Arc::new(config.unwrap()).into() }
+    }
+}
+
+/// Ends TLS with whichever certificate is current. Returns its URL.
+pub async fn tls(url: &str, certificate: Arc<Mutex<Certificate>>) -> String {
+    let relay = move |near: TcpStream, mut far: TcpStream| {
+        let acceptor = certificate.lock().unwrap().acceptor.clone();
+        async move {
+            if let Ok(mut near) = acceptor.accept(near).await {
+                let _ = copy_bidirectional(&mut near, &mut far).await;
+            }
+        }
+    };
+    format!("https://{}", listen("127.0.0.1", url, relay).await)
+}
