@@ -132,7 +132,8 @@ impl Pass<'_> {
         let findings = self.converge(&pods, &scraped).await?;
         // A controller that has just started knows no better than the status does.
         let status = self.agent.status.clone().unwrap_or_default();
-        let is_connecting = scraped.readings.values().any(|reading| *reading == Reading::Connecting);
+        let mut staying = pods.iter().filter(|pod| !pod.is_leaving);
+        let is_connecting = staying.any(|pod| scraped.readings.get(&pod.uid) == Some(&Reading::Connecting));
         if !(is_connecting && status.observed_generation == self.agent.metadata.generation) {
             self.report(status, findings, &scraped).await?;
         }
