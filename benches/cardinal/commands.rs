@@ -1,0 +1,39 @@
+//! The command line, from start to exit.
+
+use std::time::Instant;
+
+use serde_json::json;
+
+use crate::{
+    measure::{ms_since, row, table},
+    support::{
+        agent,
+        process::{CARDINAL, Laptop, execute, stdout},
+        provider::Api,
+    },
+};
+
+pub async fn time(name: &str, args: &[&str], input: &str) {
+    let mut samples = Vec::new();
+    for _ in 0..5 {
+        let started = Instant::now();
+        assert!(!stdout(&execute(CARDINAL, args, input).await).is_empty());
+        samples.push(ms_since(started));
+    }
+    row(name, &samples);
+}
+
+pub async fn run() {
+    table(&["Command", "ms"]);
+    let laptop = Laptop::plain().await;
+    for (count, size) in [(1, "1 Agent"), (1000, "1,000 Agents")] {
+        let spec = json!({"systemMessage": "Look before you touch.\n".repeat(100)});
+        let agents = (0..count).map(|number| agent(&format!("agent-{number}"), spec.clone()));
+        let objects: Vec<_> = agents.chain([laptop.provider.model(Api::OpenAI, json!({}))]).collect();
+        let manifests = serde_saphyr::to_string_multiple(&objects).unwrap();
+        for command in ["compile", "card"] {
+            time(&format!("`cardinal {command}`, {size}"), &[command, "-f", "-"], &manifests).await;
+        }
+    }
+    time("`cardinal chat` with `cardinal run`", &["chat", &laptop.url, "Hi"], "").await;
+}

@@ -1,0 +1,33 @@
+//! `make bench`. The first argument picks `local` or `cluster`; a second keeps only the sections
+//! whose name contains it.
+
+mod cluster;
+mod commands;
+mod footprint;
+mod measure;
+#[allow(dead_code, reason = "the tests use more of it")]
+#[path = "../../tests/system/support/mod.rs"]
+mod support;
+mod tasks;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let mut args = std::env::args().skip(1).filter(|arg| !arg.starts_with('-'));
+    let (place, filter) = (args.next().unwrap_or("local".into()), args.next().unwrap_or_default());
+    let wanted = |section: &str| section.contains(&filter);
+    if place == "cluster" {
+        if wanted("cluster") {
+            cluster::run().await;
+        }
+        return;
+    }
+    if wanted("tasks") {
+        tasks::run().await;
+    }
+    if wanted("footprint") {
+        footprint::run().await;
+    }
+    if wanted("commands") {
+        commands::run().await;
+    }
+}
