@@ -25,7 +25,7 @@ as_root() {
   if ((EUID == 0)); then
     "$@"
   else
-    sudo --preserve-env=CARDINAL_TOOLS,CARDINAL_CLUSTER,TERM "$@"
+    sudo --preserve-env=CARDINAL_TOOLS,CARDINAL_CLUSTER,CARDINAL_PATIENCE,CARGO_TARGET_DIR,TERM "$@"
   fi
 }
 

@@ -20,6 +20,8 @@ check_cgroups() {
   for controller in "${V2_CONTROLLERS[@]}"; do
     grep -qw "$controller" /sys/fs/cgroup/cgroup.controllers || cannot_host "it lacks the $controller cgroup controller"
   done
+  echo "${V2_CONTROLLERS[@]/#/+}" 2>/dev/null >/sys/fs/cgroup/cgroup.subtree_control ||
+    cannot_host "its top cgroup cannot hand controllers down (is this a container?)"
 }
 
 enter_cgroup() {
@@ -31,7 +33,6 @@ enter_new_cgroups() {
   local leaf=cardinal-$CARDINAL_CLUSTER-$$ name dir file
   if (($(cgroup_version) == 2)); then
     # A v2 group that holds processes cannot hand controllers down, so ours hangs from the root.
-    echo "${V2_CONTROLLERS[@]/#/+}" >/sys/fs/cgroup/cgroup.subtree_control
     mkdir "/sys/fs/cgroup/$leaf" && enter_cgroup "/sys/fs/cgroup/$leaf"
     return
   fi

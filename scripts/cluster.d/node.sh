@@ -6,15 +6,20 @@ VOLUMES=128
 
 # Keeps the kubelet's and containerd's writes away from the host's folders and sysctls.
 isolate_node() {
-  local dir name
+  local dir name resolver
   # On many hosts this is a link into /run, which is about to be hidden.
-  name=$(realpath -m /etc/resolv.conf)
+  resolver=$(realpath -m /etc/resolv.conf)
   for dir in /run /var/lib /var/log; do
-    mkdir -p "host$dir" && mount --bind "host$dir" "$dir"
+    mkdir -p "host$dir"
+    # The checkout or the tools may be in there, as under /var/lib/jenkins.
+    for name in "$ROOT" "$CARDINAL_TOOLS" "${CARGO_TARGET_DIR:-$ROOT}"; do
+      [[ $name != "$dir"/* ]] || { mkdir -p "host$name" && mount --rbind "$name" "host$name"; }
+    done
+    mount --rbind "host$dir" "$dir"
   done
-  [[ $name != /run/* ]] || install -D /dev/null "$name"
+  [[ $resolver != /run/* ]] || install -D /dev/null "$resolver"
   printf 'nameserver %s\nsearch svc.cluster.local cluster.local\noptions ndots:5\n' "$NODE_IP" >resolv.conf
-  mount --bind resolv.conf "$name"
+  mount --bind resolv.conf "$resolver"
   for name in vm/overcommit_memory kernel/panic kernel/panic_on_oops; do
     echo 0 >"sysctl-${name#*/}" && mount --bind "sysctl-${name#*/}" "/proc/sys/$name"
   done

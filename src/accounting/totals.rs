@@ -155,10 +155,14 @@ impl Totals {
 
     /// Whether these totals can be a later reading of the store that gave `earlier`.
     pub fn follows(&self, earlier: &Self) -> bool {
-        let (now, then) = (&self.usage.spend, &earlier.usage.spend);
-        now.tokens.total_tokens >= then.tokens.total_tokens
-            && now.unreported_calls >= then.unreported_calls
-            && self.tasks.total() >= earlier.tasks.total()
+        let progress = |totals: &Self| {
+            (
+                totals.usage.spend.tokens.total_tokens,
+                totals.tasks.total(),
+                totals.usage.spend.unreported_calls,
+            )
+        };
+        progress(self) >= progress(earlier)
     }
 }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AgentStatus, HttpUrl, Line, NamespaceName, ObjectName, Paragraph, Storage, Workload,
-    scalars::{SERVICE_NAME, rule},
+    scalars::{SERVICE_NAME, rule, unique},
 };
 
 /// What the agent does, who may call it and how it runs.
@@ -27,8 +27,8 @@ use super::{
     printcolumn(name = "Tasks", type_ = "integer", json_path = ".status.summary.tasks"),
     printcolumn(name = "Tokens", type_ = "integer", json_path = ".status.usage.totalTokens"),
     printcolumn(name = "Cost", type_ = "string", json_path = ".status.summary.cost"),
+    printcolumn(name = "Unreported", type_ = "integer", json_path = ".status.usage.unreportedCalls"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
-    printcolumn(name = "Unreported", type_ = "integer", json_path = ".status.usage.unreportedCalls", priority = 1),
     printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1),
     printcolumn(name = "Message", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].message", priority = 1)
 )]
@@ -45,7 +45,7 @@ pub struct AgentSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(
         length(max = 64),
-        extend("x-kubernetes-validations" = rule("self.all(a, self.exists_one(b, a.id == b.id))", "each skill needs its own id"))
+        extend("x-kubernetes-validations" = unique("id"))
     )]
     pub skills: Vec<Skill>,
     /// What else the Agent Card says.

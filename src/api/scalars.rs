@@ -13,6 +13,14 @@ pub(super) fn rule(rule: &str, message: &str) -> Value {
     serde_json::json!([{"rule": rule, "message": message}])
 }
 
+/// The rule that no two items of a list share a value of `field`.
+pub(super) fn unique(field: &str) -> Value {
+    rule(
+        &format!("self.all(a, self.exists_one(b, a.{field} == b.{field}))"),
+        &format!("each item needs its own {field}"),
+    )
+}
+
 /// Declares a string that the schema constrains.
 macro_rules! text {
     ($name:ident, $schema:tt) => {

@@ -4,7 +4,10 @@ use k8s_openapi::api::core::v1::{Affinity, Toleration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Duration, LabelValue, Line, ObjectName, Quantity, ServiceName, Whole, scalars::rule};
+use super::{
+    Duration, LabelValue, Line, ObjectName, Quantity, ServiceName, Whole,
+    scalars::{rule, unique},
+};
 
 /// Where an agent keeps its tasks and its ledger.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -55,14 +58,14 @@ pub struct Workload {
     pub image: Option<Line>,
     /// Secrets for pulling the image. Defaults to the names that the chart was given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 16))]
+    #[schemars(length(max = 16), extend("x-kubernetes-validations" = unique("name")))]
     pub image_pull_secrets: Vec<SecretRef>,
     /// The container's resources. Defaults to requests of 10m CPU and 32Mi, and a limit of 512Mi.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,
     /// Environment variables, such as `HTTPS_PROXY` and `NO_PROXY`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 64))]
+    #[schemars(length(max = 64), extend("x-kubernetes-validations" = unique("name")))]
     pub env: Vec<EnvVar>,
     /// Labels for the Deployment and its pods. The Agent's own labels are not passed on.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -119,7 +122,7 @@ pub struct Resources {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct EnvVar {
     /// The variable's name.
-    #[schemars(pattern("^[A-Za-z_][A-Za-z0-9_]*$"))]
+    #[schemars(length(max = 128), pattern("^[A-Za-z_][A-Za-z0-9_]*$"))]
     pub name: String,
     /// The variable's value.
     pub value: String,

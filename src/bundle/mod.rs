@@ -3,7 +3,7 @@
 mod identity;
 mod report;
 
-use std::fmt::Write;
+use std::{collections::BTreeSet, fmt::Write};
 
 use aws_lc_rs::digest::{SHA256, digest};
 pub use identity::{Audience, service_account_subject};
@@ -11,7 +11,7 @@ pub use report::{Problem, ProblemKind, Report};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::{Access, ModelConfigSpec};
+use crate::api::{Access, ModelConfigSpec, ObjectName};
 
 pub const PORT: u16 = 8080;
 pub const REPORT_PATH: &str = "/report";
@@ -34,6 +34,13 @@ pub struct Bundle {
     pub card: Value,
     pub system_message: String,
     pub model: ModelConfigSpec,
+    /// The last model that loaded, while `model` names Secrets that no pod has found yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standby_model: Option<ModelConfigSpec>,
+    /// The standby model's Secrets. They stay mounted after it has gone, as dropping them would
+    /// replace the pod a second time.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub standby_secrets: BTreeSet<ObjectName>,
     pub access: Access,
     /// The token subject that may administer the agent.
     pub admin: String,

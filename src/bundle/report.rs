@@ -14,6 +14,13 @@ pub struct Report {
     pub totals: Totals,
 }
 
+impl Report {
+    /// Whether a refresh of the pod's mounts might mend its problem.
+    pub fn lacks_a_file(&self) -> bool {
+        self.problem.is_some()
+    }
+}
+
 /// Why a runtime cannot use all of its bundle. It never holds a Secret's value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]

@@ -6,6 +6,8 @@ mod manifests;
 mod pod;
 mod validate;
 
+use std::collections::BTreeSet;
+
 pub use card::card;
 pub use children::{Child, ChildKind, bundle_name, children, claim_name, selector};
 use kube::ResourceExt;
@@ -50,10 +52,30 @@ pub fn bundle(agent: &Agent, model: &ModelConfigSpec, controller: String) -> Bun
         card: card(agent),
         system_message: agent.spec.system_message.clone(),
         model: model.clone(),
+        standby_model: None,
+        standby_secrets: BTreeSet::new(),
         access: agent.spec.access.clone().unwrap_or_else(own_namespace),
         admin: service_account_subject(namespace, &agent.service_account_name()),
         controller,
         suspend: agent.spec.suspend,
+    }
+}
+
+/// Naming another Secret replaces the pod. If the name is wrong, the new pod needs the last good
+/// model to go on serving. `has_loaded` says whether a pod has found all of `last`'s Secrets.
+pub fn keep_standby(bundle: &mut Bundle, last: &Bundle, has_loaded: bool) {
+    let secrets = |model: &ModelConfigSpec| {
+        model.secret_refs().map(|secret| secret.name.clone()).collect::<BTreeSet<_>>()
+    };
+    let standby = last.standby_model.as_ref().filter(|_| !has_loaded);
+    let wanted = secrets(&bundle.model);
+    if wanted == secrets(&last.model) {
+        bundle.standby_model = standby.cloned();
+        bundle.standby_secrets.clone_from(&last.standby_secrets);
+    } else {
+        let good = standby.unwrap_or(&last.model);
+        bundle.standby_secrets = &secrets(good) - &wanted;
+        bundle.standby_model = Some(good.clone());
     }
 }
 

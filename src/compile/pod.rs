@@ -88,7 +88,8 @@ fn volumes(agent: &Agent, bundle: &Bundle) -> (Vec<Value>, Vec<Value>) {
         json!({"name": "data", "mountPath": paths::DATA_DIR}),
         json!({"name": "bundle", "mountPath": paths::BUNDLE_DIR, "readOnly": true}),
     ];
-    let secrets: BTreeSet<_> = bundle.model.secret_refs().map(|secret| &secret.name).collect();
+    let secrets: BTreeSet<_> =
+        bundle.model.secret_refs().map(|secret| &secret.name).chain(&bundle.standby_secrets).collect();
     for (index, secret) in secrets.into_iter().enumerate() {
         let name = format!("secret-{index}");
         // Optional, so that the pod starts and can report what is missing.

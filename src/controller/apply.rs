@@ -26,7 +26,8 @@ pub(super) const OBSTACLE_RETRY: Duration = Duration::from_secs(5);
 pub(super) struct Applied {
     /// The fingerprint applied, and the resource version that the API server answered with.
     versions: HashMap<ChildKind, (String, Option<String>)>,
-    obstacle: Option<Obstacle>,
+    conflict: Option<Obstacle>,
+    refusal: Option<Obstacle>,
 }
 
 struct Obstacle {
@@ -35,8 +36,31 @@ struct Obstacle {
     met_at: Instant,
 }
 
+impl Obstacle {
+    fn new(children: &[Child], health: Health) -> Self {
+        Self {
+            fingerprints: children.iter().map(|child| child.fingerprint.clone()).collect(),
+            health,
+            met_at: Instant::now(),
+        }
+    }
+
+    fn still_stands(&self, children: &[Child]) -> Option<Health> {
+        let is_same = self.fingerprints.iter().eq(children.iter().map(|child| &child.fingerprint));
+        (is_same && self.met_at.elapsed() < OBSTACLE_RETRY).then(|| self.health.clone())
+    }
+}
+
+/// What exists under the children's names, and why they may not be applied, if so.
+pub(super) struct Survey {
+    pub found: Vec<Option<Arc<DynamicObject>>>,
+    pub obstacle: Option<Health>,
+}
+
+#[derive(Default)]
 pub(super) struct Outcome {
     pub obstacle: Option<Health>,
+    pub has_conflict: bool,
     /// The Deployment, as new as it is known.
     pub deployment: Option<Arc<DynamicObject>>,
 }
@@ -48,42 +72,71 @@ pub(super) struct Applier<'a> {
 }
 
 impl Applier<'_> {
-    pub async fn apply_all(&mut self, children: &[Child]) -> kube::Result<Outcome> {
-        let fingerprints: Vec<String> = children.iter().map(|child| child.fingerprint.clone()).collect();
-        if let Some(known) = &self.applied.obstacle
-            && known.fingerprints == fingerprints
-            && known.met_at.elapsed() < OBSTACLE_RETRY
-        {
-            return Ok(Outcome { obstacle: Some(known.health.clone()), deployment: None });
+    pub async fn survey(&mut self, children: &[Child]) -> Survey {
+        if let Some(health) = self.applied.conflict.as_ref().and_then(|known| known.still_stands(children)) {
+            return Survey { found: Vec::new(), obstacle: Some(health) };
         }
-
-        let lives = futures::future::try_join_all(children.iter().map(|child| self.live(child))).await?;
-        let conflicts: Vec<_> =
-            children.iter().zip(&lives).map(|(child, live)| self.conflict(child, live.as_deref()?)).collect();
-        let has_conflict = conflicts.iter().any(Option::is_some);
-        let mut outcome = Outcome { obstacle: conflicts.iter().flatten().next().cloned(), deployment: None };
-        for ((child, live), conflict) in children.iter().zip(lives).zip(conflicts) {
-            // A new pod could end up with a stranger's ServiceAccount or volume. What already runs
-            // is still kept current, so that `suspend` works.
-            let is_safe = child.kind == ChildKind::ConfigMap && live.is_some() && conflict.is_none();
-            if has_conflict && !is_safe {
-                continue;
+        let look = async |child| self.live(child).await.map_err(|error| failure(child, &error));
+        let survey = match futures::future::try_join_all(children.iter().map(look)).await {
+            Ok(found) => {
+                let obstacle = children
+                    .iter()
+                    .zip(&found)
+                    .find_map(|(child, live)| self.conflict(child, live.as_deref()?));
+                Survey { found, obstacle }
             }
+            Err(health) => Survey { found: Vec::new(), obstacle: Some(health) },
+        };
+        self.applied.conflict = survey.obstacle.clone().map(|health| Obstacle::new(children, health));
+        survey
+    }
+
+    /// If these are `all` of the Agent's children, its other objects are pruned.
+    pub async fn apply_all(
+        &mut self,
+        children: &[Child],
+        found: Vec<Option<Arc<DynamicObject>>>,
+        all: bool,
+    ) -> Outcome {
+        let known = self.applied.refusal.as_ref().and_then(|known| known.still_stands(children));
+        let mut outcome = Outcome { obstacle: known, ..Outcome::default() };
+        if outcome.obstacle.is_some() {
+            return outcome;
+        }
+        for (child, live) in children.iter().zip(found) {
+            let is_new = live.is_none();
             match self.apply(child, live).await {
                 Ok(object) if child.kind == ChildKind::Deployment => outcome.deployment = Some(object),
                 Ok(_) => {}
-                Err(kube::Error::Api(status)) if matches!(status.code, 400 | 403 | 413 | 422) => {
-                    outcome.obstacle.get_or_insert(refusal(child, &status));
+                Err(error) => {
+                    outcome.obstacle.get_or_insert(failure(child, &error));
+                    // A serving pod must not be replaced by one that lacks its volume or account.
+                    if is_new {
+                        break;
+                    }
                 }
-                Err(error) => return Err(error),
             }
         }
-        if outcome.obstacle.is_none() {
-            self.prune(children).await?;
+        if all
+            && outcome.obstacle.is_none()
+            && let Err(error) = self.prune(children).await
+        {
+            let why = excerpt(&error.to_string(), 500);
+            outcome.obstacle =
+                Some(Health::reconciling("ApplyRefused", format!("an old object cannot be deleted: {why}")));
         }
-        self.applied.obstacle =
-            outcome.obstacle.clone().map(|health| Obstacle { fingerprints, health, met_at: Instant::now() });
-        Ok(outcome)
+        self.applied.refusal = outcome.obstacle.clone().map(|health| Obstacle::new(children, health));
+        outcome
+    }
+
+    /// Applies the ConfigMap alone, if it exists and is the Agent's.
+    pub async fn update_bundle(&mut self, child: &Child) {
+        let live = self.context.watches.children(child.kind).get(&Key::of(self.agent), &child.name);
+        if let Some(live) = live.filter(|live| self.owns(live))
+            && let Err(error) = self.apply(child, Some(live)).await
+        {
+            tracing::warn!(namespace = self.agent.namespace_name(), agent = self.agent.name_any(), %error, "cannot update the bundle");
+        }
     }
 
     /// The cache holds only labelled objects, so a miss is checked with the API server.
@@ -180,23 +233,32 @@ fn typed_json(live: &DynamicObject, child: &Child) -> serde_json::Value {
     value
 }
 
-fn refusal(child: &Child, status: &kube::core::Status) -> Health {
+fn failure(child: &Child, error: &kube::Error) -> Health {
+    let object = format!("{} \"{}\"", child.kind.resource().kind, child.name);
+    let status = match error {
+        // The object changed between the look and the write.
+        kube::Error::Api(status) if status.is_conflict() => {
+            return Health::reconciling("Progressing", format!("{object} is changing"));
+        }
+        kube::Error::Api(status) => status,
+        other => {
+            return Health::reconciling(
+                "ApplyRefused",
+                format!("{object} cannot be applied: {}", excerpt(&other.to_string(), 500)),
+            );
+        }
+    };
     let remedy = match child.kind {
         ChildKind::Claim => {
             "a claim cannot shrink or change its class; check spec.storage.volume and any quota"
         }
         _ => "check the Agent's spec, and any quota or admission policy",
     };
-    let kind = child.kind.resource().kind;
-    let message = format!(
-        "the API server refused {kind} \"{}\"; {remedy}: {}",
-        child.name,
-        excerpt(&status.message, 500)
-    );
-    // A quota may free up; an invalid object never mends.
-    if status.is_forbidden() {
-        Health::reconciling("ApplyRefused", message)
-    } else {
+    let message = format!("the API server refused {object}; {remedy}: {}", excerpt(&status.message, 500));
+    // A quota may free up and a webhook come back; an invalid object never mends.
+    if matches!(status.code, 400 | 413 | 422) {
         Health::stalled("ApplyRefused", message)
+    } else {
+        Health::reconciling("ApplyRefused", message)
     }
 }

@@ -89,7 +89,7 @@ pub(super) struct Rollout<'a> {
     pub deployment: &'a DynamicObject,
     pub claim_is_pending: bool,
     /// The pods that are not leaving, and what was last heard from each.
-    pub pods: &'a [(Arc<PodFacts>, Option<Reading>)],
+    pub pods: &'a [(&'a PodFacts, Option<&'a Reading>)],
     pub bundle_fingerprint: &'a str,
 }
 
@@ -115,17 +115,13 @@ impl Rollout<'_> {
         if counts.into_iter().any(|count| count != wanted) {
             return self.unfinished(&status);
         }
-        self.pods.iter().find_map(|(pod, reading)| self.not_serving(pod, reading.as_ref())).unwrap_or_else(
-            || {
-                let (reason, message) = match self.agent.spec.suspend {
-                    true => {
-                        ("Suspended", "the agent is up, and rejects new tasks until spec.suspend is removed")
-                    }
-                    false => ("Serving", "the agent is serving"),
-                };
-                Health { phase: Phase::Ready, reason, message: message.into() }
-            },
-        )
+        self.pods.iter().find_map(|(pod, reading)| self.not_serving(pod, *reading)).unwrap_or_else(|| {
+            let (reason, message) = match self.agent.spec.suspend {
+                true => ("Suspended", "the agent is up, and rejects new tasks until spec.suspend is removed"),
+                false => ("Serving", "the agent is serving"),
+            };
+            Health { phase: Phase::Ready, reason, message: message.into() }
+        })
     }
 
     fn unfinished(&self, status: &DeploymentStatus) -> Health {

@@ -3,12 +3,15 @@
 mod apply;
 mod books;
 mod cache;
+mod converge;
 mod drift;
 mod health;
 mod leader;
 mod pods;
+mod publish;
 mod reconcile;
 mod refresh;
+mod resolve;
 mod scrape;
 mod status;
 mod watches;

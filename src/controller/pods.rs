@@ -13,6 +13,9 @@ pub(super) struct PodFacts {
     pub name: String,
     pub uid: String,
     pub address: Option<IpAddr>,
+    /// False for a pod that merely has an agent's labels, such as a copy made to debug it.
+    pub has_replica_set: bool,
+    pub is_running: bool,
     pub is_ready: bool,
     /// Being deleted, or evicted.
     pub is_leaving: bool,
@@ -32,6 +35,17 @@ impl PodFacts {
             // An ended pod's address may be another's by now.
             address: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()).filter(|_| !has_ended),
             is_ready: status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True"),
+            has_replica_set: pod
+                .metadata
+                .owner_references
+                .iter()
+                .flatten()
+                .any(|owner| owner.kind == "ReplicaSet"),
+            is_running: status
+                .container_statuses
+                .iter()
+                .flatten()
+                .any(|it| it.state.as_ref().is_some_and(|state| state.running.is_some())),
             is_leaving: pod.metadata.deletion_timestamp.is_some() || has_ended,
             has_ephemeral_store: volumes
                 .iter()

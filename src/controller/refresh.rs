@@ -30,14 +30,14 @@ impl Refresher {
     pub async fn nudge(
         &mut self,
         pods: &Api<Pod>,
-        behind: &[&str],
+        behind: &[String],
         bundle_fingerprint: &str,
-    ) -> kube::Result<Option<Duration>> {
+    ) -> Option<Duration> {
         if behind.is_empty() || self.bundle_fingerprint != bundle_fingerprint {
             *self = Self { bundle_fingerprint: bundle_fingerprint.into(), schedule: None };
         }
         if behind.is_empty() {
-            return Ok(None);
+            return None;
         }
         let now = Instant::now();
         let (since, due) = self.schedule.get_or_insert((now, now));
@@ -48,10 +48,11 @@ impl Refresher {
             for pod in behind {
                 match pods.patch_metadata(pod, &params, &patch).await {
                     Err(kube::Error::Api(status)) if status.is_not_found() => {}
-                    outcome => drop(outcome?),
+                    Err(error) => tracing::warn!(pod, %error, "cannot refresh a pod's mounts"),
+                    Ok(_) => {}
                 }
             }
         }
-        Ok(Some(*due - now))
+        Some(*due - now)
     }
 }

@@ -113,7 +113,7 @@ impl Decoder for MessagesDecoder {
         let delta = event.delta.or(event.content_block).unwrap_or_default();
         reply.fresh_text.extend(delta.text);
         if let Some(reason) = delta.stop_reason {
-            reply.stop.get_or_insert(stop(reason));
+            reply.stopped(stop(reason));
         }
         if let Some(usage) = event.usage {
             self.usage_is_final = reply.stop.is_some() && count(&usage["output_tokens"]).is_some();

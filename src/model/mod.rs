@@ -81,6 +81,14 @@ struct Reply {
     closed: bool,
 }
 
+impl Reply {
+    /// Some gateways send several reasons. Any that says that the answer is not whole stands.
+    fn stopped(&mut self, stop: Stop) {
+        self.stop.take_if(|known| *known == Stop::Finished);
+        self.stop.get_or_insert(stop);
+    }
+}
+
 /// A ModelConfig, ready to be called.
 pub struct Model {
     pub spec: ModelConfigSpec,

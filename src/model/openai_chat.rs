@@ -131,6 +131,8 @@ struct Delta {
 #[derive(Default)]
 struct ChatDecoder {
     counts: Counts,
+    /// Whether nothing has been written since the last usage arrived.
+    usage_is_current: bool,
     usage_is_final: bool,
     refused: bool,
 }
@@ -139,7 +141,7 @@ impl Decoder for ChatDecoder {
     fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure> {
         if data.trim_end() == "[DONE]" {
             reply.closed = true;
-            self.usage_is_final |= reply.stop.is_some();
+            self.usage_is_final |= reply.stop.is_some() && self.usage_is_current;
             return Ok(());
         }
         let chunk: Chunk = serde_json::from_str(data).map_err(Failure::malformed)?;
@@ -150,14 +152,15 @@ impl Decoder for ChatDecoder {
             let delta = choice.delta.unwrap_or_default();
             self.refused |= delta.refusal.as_ref().is_some_and(|refusal| !refusal.is_empty());
             reply.fresh_text.extend(delta.content.into_iter().chain(delta.refusal));
+            self.usage_is_current &= reply.fresh_text.is_empty();
             if let Some(reason) = choice.finish_reason.filter(|reason| !reason.is_empty()) {
-                // Some gateways follow the true reason with a chunk that says `stop`.
-                reply.stop.get_or_insert(if self.refused { Stop::Refused } else { stop(reason) });
+                reply.stopped(if self.refused { Stop::Refused } else { stop(reason) });
             }
         }
         let groq = chunk.x_groq.unwrap_or_default();
         for usage in [groq.usage, chunk.usage].into_iter().flatten() {
             self.counts.overwrite(usage);
+            self.usage_is_current = true;
             self.usage_is_final = reply.stop.is_some();
         }
         chunk.error.or(groq.error).map_or(Ok(()), |error| Err(Failure::in_stream(&error)))

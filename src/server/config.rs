@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 
 use crate::{
-    api::SecretKeyRef,
+    api::{ModelConfigSpec, SecretKeyRef},
     bundle::{Bundle, Problem, ProblemKind, fingerprint},
     model::{Model, SecretValues},
     runtime::{Config, Runtime},
@@ -30,18 +30,22 @@ pub fn load(
     secret: impl Fn(&str) -> Option<SecretKeys>,
     previous: Option<Arc<Model>>,
 ) -> Config {
-    let model = secret_values(&bundle, secret).and_then(|values| Model::new(bundle.model.clone(), &values));
-    match model {
-        Ok(model) => Config { bundle, fingerprint, model: Some(Arc::new(model)), problem: None },
-        Err(problem) => Config { bundle, fingerprint, model: previous, problem: Some(problem) },
-    }
+    let build = |spec: &ModelConfigSpec| {
+        let values = secret_values(&bundle.namespace, spec.secret_refs(), &secret)?;
+        Model::new(spec.clone(), &values).map(Arc::new)
+    };
+    let (model, problem) = match build(&bundle.model) {
+        Ok(model) => (Some(model), None),
+        Err(problem) => (previous.or_else(|| build(bundle.standby_model.as_ref()?).ok()), Some(problem)),
+    };
+    Config { bundle, fingerprint, model, problem }
 }
 
-fn secret_values(
-    bundle: &Bundle,
+fn secret_values<'a>(
+    namespace: &str,
+    references: impl Iterator<Item = &'a SecretKeyRef>,
     secret: impl Fn(&str) -> Option<SecretKeys>,
 ) -> Result<SecretValues, Problem> {
-    let namespace = &bundle.namespace;
     let value = |reference: &SecretKeyRef| {
         let SecretKeyRef { name, key } = reference;
         let mut keys = secret(name).ok_or_else(|| {
@@ -56,7 +60,7 @@ fn secret_values(
         })?;
         Ok((reference.clone(), value))
     };
-    bundle.model.secret_refs().map(value).collect()
+    references.map(value).collect()
 }
 
 /// The bundle and Secrets as the kubelet mounts them.

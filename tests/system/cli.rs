@@ -31,6 +31,10 @@ pub fn bad_objects() -> Vec<(Value, &'static str)> {
         (bad(json!({"storage": {"volume": {}, "ephemeral": {}}})), "spec.storage"),
         (bad(json!({"storage": {"volume": {"size": "1GB"}}})), "spec.storage.volume.size"),
         (bad(json!({"deployment": {"replicas": 2}})), "spec.deployment.replicas"),
+        (
+            bad(json!({"deployment": {"env": [{"name": "A", "value": "1"}, {"name": "A", "value": "2"}]}})),
+            "spec.deployment.env",
+        ),
         (agent("1st.agent", json!({})), "metadata.name"),
         (model(json!({"provider": "openai"})), "spec.provider"),
         (model(json!({"maxTokens": 0})), "spec.maxTokens"),

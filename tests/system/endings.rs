@@ -71,6 +71,7 @@ async fn a_stream_that_goes_wrong_after_some_text_fails_and_is_not_repeated() {
             (vec![Step::Event(json!("nonsense"))], "ProviderError"),
             (vec![Step::Stop("a_new_reason"), Step::Close], "ProviderError"),
             (vec![Step::Stop("content_filter"), Step::Close], "ModelRefused"),
+            (vec![Step::Stop("stop"), Step::Stop("length"), Step::Close], "OutputLimit"),
             (vec![Step::Stop("length"), Step::Break], "OutputLimit"),
             (vec![Step::Stop("length"), Step::Stop("stop"), Step::Close], "OutputLimit"),
         ];

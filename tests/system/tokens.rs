@@ -160,3 +160,14 @@ async fn concurrent_tasks_of_every_size_sum_to_the_bill() {
     assert_eq!(on_events, agent.provider.billed_tokens());
     assert_eq!(agent.usage().await["totalTokens"], on_events);
 }
+
+#[tokio::test]
+async fn a_count_sent_before_the_text_is_not_the_final_one() {
+    let agent = Laptop::plain().await;
+    let early = Step::Event(json!({"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 0}}));
+    agent
+        .provider
+        .script([Reply::of([early, text("Hello"), Step::Stop("stop"), Step::Close]).without_usage()]);
+    let usage = &agent.send("Hi").await["metadata"][USAGE];
+    assert_eq!([&usage["inputTokens"], &usage["unreportedCalls"]], [100, 1]);
+}

@@ -34,13 +34,12 @@ spec:
     - jsonPath: .status.summary.cost
       name: Cost
       type: string
+    - jsonPath: .status.usage.unreportedCalls
+      name: Unreported
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
-    - jsonPath: .status.usage.unreportedCalls
-      name: Unreported
-      priority: 1
-      type: integer
     - jsonPath: .status.url
       name: URL
       priority: 1
@@ -995,6 +994,7 @@ spec:
                       properties:
                         name:
                           description: The variable's name.
+                          maxLength: 128
                           pattern: ^[A-Za-z_][A-Za-z0-9_]*$
                           type: string
                         value:
@@ -1006,6 +1006,9 @@ spec:
                       type: object
                     maxItems: 64
                     type: array
+                    x-kubernetes-validations:
+                    - message: each item needs its own name
+                      rule: self.all(a, self.exists_one(b, a.name == b.name))
                   image:
                     description: The Cardinal image to run. Defaults to the controller's.
                     maxLength: 256
@@ -1026,6 +1029,9 @@ spec:
                       type: object
                     maxItems: 16
                     type: array
+                    x-kubernetes-validations:
+                    - message: each item needs its own name
+                      rule: self.all(a, self.exists_one(b, a.name == b.name))
                   labels:
                     additionalProperties:
                       maxLength: 63
@@ -1222,7 +1228,7 @@ spec:
                 maxItems: 64
                 type: array
                 x-kubernetes-validations:
-                - message: each skill needs its own id
+                - message: each item needs its own id
                   rule: self.all(a, self.exists_one(b, a.id == b.id))
               storage:
                 description: Where tasks and the ledger are kept. Defaults to a volume of 1Gi.

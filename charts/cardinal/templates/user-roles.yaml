@@ -16,7 +16,7 @@ metadata:
   name: {{ include "cardinal.name" . }}-edit
   labels: {{- include "cardinal.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
-# Status is left out, so that a team cannot edit its own totals.
+# Status is the controller's alone.
 rules:
   - apiGroups: [cardinal.dev]
     resources: [agents, modelconfigs]

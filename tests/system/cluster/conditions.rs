@@ -74,10 +74,19 @@ async fn a_ready_agent_keeps_serving_while_a_reference_is_broken_and_can_still_b
     namespace.apply(&objects).await;
     namespace.ready("helper").await;
 
+    namespace.patch("modelconfig/model", json!({"spec": {"apiKeySecretRef": {"name": "misspelt"}}})).await;
+    namespace.reason("helper", "SecretNotFound").await;
+    assert_eq!(state(&namespace.client("helper").await.send("Hi").await), "COMPLETED");
+    namespace.apply(&[secret("misspelt", "value", "meant")]).await;
+    namespace.until("configmap/cardinal-helper", |map| !map.to_string().contains("standbyModel")).await;
+    namespace.ready("helper").await;
+    let client = namespace.client("helper").await;
+
     namespace.kubectl("delete modelconfig model").await;
     namespace.reason("helper", "ModelConfigNotFound").await;
     assert_eq!(state(&client.send("Hi").await), "COMPLETED");
-    assert_eq!(namespace.usage_after("helper", 2).await["totalTokens"], 220);
+    assert_eq!(namespace.usage_after("helper", 3).await["totalTokens"], 330);
+    assert_eq!(namespace.provider.last_request().headers["authorization"], "Bearer meant");
     namespace.patch("agent/helper", json!({"spec": {"suspend": true}})).await;
     namespace.kubectl("wait --for=condition=Suspended agent/helper --timeout=150s").await;
     assert_eq!(client.send("Hi").await["metadata"][REASON], "Suspended");

@@ -106,6 +106,15 @@ async fn anothers_object_is_never_seized() {
     let stalled = namespace.reason("helper", "NameConflict").await;
     assert!(condition(&stalled, "Stalled")["message"].as_str().unwrap().contains("set spec.deployment.name"));
     assert_eq!(namespace.get("service/helper").await, theirs);
+    assert!(stalled["status"]["usage"].is_null(), "usage that is unknown is not zero");
     namespace.kubectl("delete service helper").await;
-    namespace.ready("helper").await;
+    let url = namespace.ready("helper").await["status"]["url"].take();
+
+    namespace
+        .patch("agent/helper", json!({"spec": {"deployment": {"name": "default"}, "suspend": true}}))
+        .await;
+    namespace.kubectl("wait --for=condition=Suspended agent/helper --timeout=150s").await;
+    assert_eq!(namespace.reason("helper", "NameConflict").await["status"]["url"], url);
+    let stranger = namespace.token("default", "cardinal.dev/conflict/helper/admin").await;
+    assert_eq!(namespace.client("helper").await.with_token(stranger).get("/usage").await.status(), 403);
 }

@@ -59,8 +59,11 @@ async fn an_official_client_streams_from_a_real_model_and_kubectl_shows_the_serv
     let table = namespace.kubectl("get agents").await;
     let cells: Vec<&str> = table.split_whitespace().collect();
     let sum = (bills[0] + bills[1]).to_string();
-    assert_eq!(cells[..8], ["NAME", "READY", "STATUS", "MODEL", "TASKS", "TOKENS", "COST", "AGE"]);
-    assert_eq!(cells[8..16], ["helper", "True", "Serving", "smol", "2", &sum, &sum, "USD"]);
+    assert_eq!(
+        cells[..9],
+        ["NAME", "READY", "STATUS", "MODEL", "TASKS", "TOKENS", "COST", "UNREPORTED", "AGE"]
+    );
+    assert_eq!(cells[9..18], ["helper", "True", "Serving", "smol", "2", &sum, &sum, "USD", "0"]);
 }
 
 #[tokio::test]

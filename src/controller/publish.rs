@@ -1,0 +1,149 @@
+//! Writes an Agent's status and events.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{DynamicObject, Patch, PatchParams},
+    core::ApiResource,
+    runtime::events::{Event, EventType},
+};
+use serde_json::json;
+
+use super::{
+    Context, GuardedAgent, Key, books,
+    converge::Findings,
+    excerpt,
+    health::Health,
+    reconcile::Pass,
+    status::{self, Write},
+};
+use crate::{
+    api::{API_VERSION, Agent, AgentStatus, Summary},
+    compile::{self, MANAGER},
+};
+
+const DAY_SECONDS: i64 = 86_400;
+
+#[derive(Default)]
+pub(super) struct Published {
+    usage_written_at: Option<Instant>,
+    /// The resource version that the last write replaced.
+    replaced_version: Option<String>,
+}
+
+impl Published {
+    pub fn has_replaced(&self, agent: &impl Resource) -> bool {
+        self.replaced_version == agent.resource_version()
+    }
+}
+
+impl Pass<'_> {
+    pub async fn publish(&mut self, findings: Findings) -> kube::Result<()> {
+        let (old, now) = (self.agent.status.clone().unwrap_or_default(), Timestamp::now());
+        let new = self.status(&old, &findings, now);
+        if new.usage.as_ref().is_some_and(|usage| usage.this_month.is_some()) {
+            // Spread over a minute, as every Agent's day ends at once.
+            let until_midnight = DAY_SECONDS - now.as_second() % DAY_SECONDS + fastrand::i64(1..60);
+            self.revisit_within(Duration::from_secs(until_midnight as u64));
+        }
+        match status::when_to_write(
+            &old,
+            &new,
+            self.notes.published.usage_written_at.map(|time| time.elapsed()),
+        ) {
+            Write::After(wait) => {
+                self.revisit_within(wait);
+                return Ok(());
+            }
+            Write::Needless => {}
+            Write::Now => {
+                self.write(&new).await?;
+                if old.usage.as_ref().zip(new.usage.as_ref()).is_some_and(|(old, new)| !old.follows(new)) {
+                    self.notes.published.usage_written_at = Some(Instant::now());
+                }
+                let Health { reason, message, .. } = &findings.health;
+                if old.conditions.first().is_none_or(|ready| ready.reason != *reason) {
+                    let type_ =
+                        if findings.health.is_routine() { EventType::Normal } else { EventType::Warning };
+                    self.announce(type_, reason, message).await;
+                }
+            }
+        }
+        self.context.scraper.release_departed(self.key);
+        Ok(())
+    }
+
+    fn status(&self, old: &AgentStatus, findings: &Findings, now: Timestamp) -> AgentStatus {
+        let (agent, scraped) = (self.agent, &self.scraped);
+        let (stores, usage) = books::project(
+            &old.stores,
+            old.usage.as_ref(),
+            &scraped.totals,
+            scraped.open_stores.as_deref(),
+            now,
+        );
+        // Until a store has been read, the usage is unknown, which is not zero.
+        let usage = (!stores.is_empty()).then_some(usage);
+        let generation = agent.metadata.generation;
+        let suspended = agent.spec.suspend.then_some(findings.is_in_force);
+        AgentStatus {
+            observed_generation: generation,
+            conditions: status::conditions(&old.conditions, &findings.health, suspended, generation, now),
+            url: if findings.has_its_names { Some(compile::service_url(agent)) } else { old.url.clone() },
+            summary: Some(Summary {
+                model: findings.model.clone(),
+                tasks: usage.as_ref().map(|usage| usage.tasks.total()),
+                cost: usage.as_ref().and_then(|usage| usage.usage.spend.cost_text()),
+            }),
+            usage,
+            stores,
+        }
+    }
+
+    /// The resource version makes a write from a stale cache fail, instead of lowering the totals.
+    async fn write(&mut self, status: &AgentStatus) -> kube::Result<()> {
+        let version = self.agent.resource_version();
+        let object = json!({"apiVersion": API_VERSION, "kind": "Agent", "metadata": {"resourceVersion": version}, "status": status});
+        let (params, patch) = (PatchParams::apply(MANAGER).force(), Patch::Apply(object));
+        let written = agents(self.context, self.key).patch_status(&self.key.name, &params, &patch).await?;
+        self.notes.published.replaced_version =
+            version.filter(|old| written.resource_version().as_ref() != Some(old));
+        Ok(())
+    }
+
+    async fn announce(&self, type_: EventType, reason: &str, message: &str) {
+        tracing::info!(
+            namespace = self.key.namespace,
+            agent = self.key.name,
+            reason,
+            detail = message,
+            "changed"
+        );
+        let note = Some(excerpt(message, 1000));
+        let event = Event { type_, reason: reason.into(), note, action: "Reconcile".into(), secondary: None };
+        if let Err(error) = self.context.events.publish(&event, &self.agent.object_ref(&())).await {
+            tracing::warn!(%error, "cannot publish an event");
+        }
+    }
+}
+
+/// A merge leaves the usage in place, which could not be read either.
+pub(super) async fn unreadable(context: &Context, agent: &GuardedAgent, error: &str) -> kube::Result<()> {
+    let (key, meta) = (Key::of(agent), agent.meta());
+    let health = Health::stalled(
+        "InvalidSpec",
+        format!("the Agent cannot be read; correct it: {}", excerpt(error, 500)),
+    );
+    // A fixed time makes a repeated write change nothing.
+    let since = meta.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0);
+    let conditions = status::conditions(&[], &health, None, meta.generation, since);
+    let patch =
+        Patch::Merge(json!({"status": {"observedGeneration": meta.generation, "conditions": conditions}}));
+    agents(context, &key).patch_status(&key.name, &PatchParams::default(), &patch).await.map(drop)
+}
+
+fn agents(context: &Context, key: &Key) -> Api<DynamicObject> {
+    Api::namespaced_with(context.client.clone(), &key.namespace, &ApiResource::erase::<Agent>(&()))
+}
