@@ -8,12 +8,16 @@ image:
   # Names of pull Secrets, which this namespace and each agent's must have.
   pullSecrets: []
 
+# Your own prices by model name, for ModelConfigs that have no `pricing`. For example:
+#   gpt-4o: {currency: USD, inputPerMillion: "2.50", outputPerMillion: "10"}
+prices: {}
+
 crds:
   # Install and upgrade the CRDs. Uninstalling leaves them, and so every Agent, in place.
   enabled: true
 
 rbac:
-  # Add Agents and ModelConfigs to the built-in view, edit and admin roles.
+  # Add Cardinal's kinds to the built-in view, edit and admin roles.
   aggregate: true
 
 controller:

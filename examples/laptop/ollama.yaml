@@ -11,7 +11,7 @@ spec:
 apiVersion: cardinal.dev/v1alpha1
 kind: Agent
 metadata:
-  name: helper
+  name: laptop
 spec:
   description: Answers short questions.
   systemMessage: You are a helpful assistant.

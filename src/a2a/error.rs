@@ -16,6 +16,7 @@ pub enum ErrorKind {
     Unauthenticated,
     PermissionDenied,
     TooLarge,
+    BudgetExceeded,
 }
 
 impl ErrorKind {
@@ -35,6 +36,7 @@ impl ErrorKind {
             Self::Unavailable => (-32603, "UNAVAILABLE"),
             Self::Unauthenticated => (-32000, "UNAUTHENTICATED"),
             Self::PermissionDenied => (-32000, "PERMISSION_DENIED"),
+            Self::BudgetExceeded => (-32000, "BUDGET_EXCEEDED"),
             Self::TaskNotFound => (-32001, "TASK_NOT_FOUND"),
             Self::TaskNotCancelable => (-32002, "TASK_NOT_CANCELABLE"),
             Self::PushNotificationNotSupported => (-32003, "PUSH_NOTIFICATION_NOT_SUPPORTED"),

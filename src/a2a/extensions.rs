@@ -1,13 +1,21 @@
-//! What an ending carries in its metadata. `docs/usage.md` is the specification.
+//! Extensions' names, and what an ending carries in its metadata. `docs/usage.md` is the specification.
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Metadata;
-use crate::accounting::{Spend, Usage};
+use super::{Metadata, budget::incurred_payload};
+use crate::accounting::{Incurred, Spend, Usage};
 
 pub const USAGE: &str = "https://kagent.dev/extensions/usage/v1";
 pub const BUDGET: &str = "https://a2a-protocol.org/extensions/budget/v1";
+pub const HITL: &str = "https://kagent.dev/extensions/hitl/v1";
+pub const DECLARED: [&str; 3] = [USAGE, BUDGET, HITL];
+/// In a request: how many delegations lie above it.
+pub const DEPTH: &str = "cardinal.dev/depth";
+/// In a request: who the delegating agent says is behind it. It is logged, and never trusted.
+pub const ON_BEHALF_OF: &str = "cardinal.dev/onBehalfOf";
+/// On a data part: `function_call` or `function_response`.
+pub const PART_TYPE: &str = "kagent.dev/a2a/part-type";
 pub const REASON: &str = "cardinal.dev/reason";
 /// Makes clients built on Google's ADK render a part as an error.
 pub const IS_ERROR_MESSAGE: &str = "adk_is_error_message";
@@ -16,6 +24,8 @@ pub const IS_ERROR_MESSAGE: &str = "adk_is_error_message";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Reason {
     OutputLimit,
+    BudgetExceeded,
+    DepthExceeded,
     ContextWindow,
     ModelRefused,
     ProviderError,
@@ -27,13 +37,13 @@ pub enum Reason {
 /// The declared extensions among those that `A2A-Extensions` headers ask for.
 pub fn activated<'a>(headers: impl Iterator<Item = &'a str>) -> Vec<&'static str> {
     let requested: Vec<&str> = headers.flat_map(|header| header.split(',')).map(str::trim).collect();
-    [USAGE].into_iter().filter(|uri| requested.contains(uri)).collect()
+    DECLARED.into_iter().filter(|uri| requested.contains(uri)).collect()
 }
 
-pub fn ending_metadata(usage: &Usage, reason: Option<Reason>) -> Metadata {
+pub fn ending_metadata(usage: &Usage, incurred: &Incurred, reason: Option<Reason>) -> Metadata {
     let mut metadata = Metadata::new();
     metadata.insert(USAGE.into(), usage_payload(usage));
-    metadata.insert(BUDGET.into(), json!({"incurred": incurred(&usage.spend)}));
+    metadata.insert(BUDGET.into(), incurred_payload(incurred));
     if let Some(reason) = reason {
         metadata.insert(REASON.into(), json!(reason));
     }
@@ -62,18 +72,6 @@ fn counts(spend: &Spend) -> Value {
     });
     if spend.unreported_calls > 0 {
         payload["unreportedCalls"] = spend.unreported_calls.into();
-    }
-    payload
-}
-
-fn incurred(spend: &Spend) -> Value {
-    let mut payload = json!({
-        "tokens": {"input": spend.tokens.input_tokens, "output": spend.tokens.generated()},
-        "delegations": 0,
-    });
-    if let Some(cost) = &spend.cost {
-        payload["cost"] =
-            json!({"amount": cost.amount.to_f64(), "currency": cost.currency, "source": cost.source});
     }
     payload
 }

@@ -3,8 +3,10 @@
 //! The types follow ProtoJSON: they write `camelCase`, and also read the protocol's own field
 //! names, enum numbers and quoted integers.
 
+pub mod budget;
 mod error;
 pub mod extensions;
+pub mod hitl;
 pub mod jsonrpc;
 mod protojson;
 mod requests;

@@ -56,8 +56,8 @@ pub struct ListRequest {
     pub include_artifacts: bool,
 }
 
-#[derive(Clone, Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct ListResponse {
     pub tasks: Vec<Task>,
     pub next_page_token: String,

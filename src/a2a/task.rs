@@ -29,6 +29,11 @@ impl TaskState {
         matches!(self, Self::Completed | Self::Failed | Self::Canceled | Self::Rejected)
     }
 
+    /// Whether a turn is over: the task has ended, or waits for its caller.
+    pub fn is_ending(self) -> bool {
+        self.is_terminal() || matches!(self, Self::InputRequired | Self::AuthRequired)
+    }
+
     /// The state as people say it: `completed`, `input-required`.
     pub fn word(self) -> String {
         self.as_str().trim_start_matches("TASK_STATE_").to_lowercase().replace('_', "-")
@@ -97,12 +102,22 @@ pub struct Artifact {
     pub parts: Vec<Part>,
 }
 
+impl Artifact {
+    fn append(&mut self, part: Part) {
+        match (self.parts.last_mut().and_then(|last| last.text.as_mut()), &part.text) {
+            (Some(text), Some(more)) => text.push_str(more),
+            _ => self.parts.push(part),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TaskStatus {
     pub state: TaskState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<Message>,
+    #[serde(deserialize_with = "or_default")]
     pub timestamp: Timestamp,
 }
 
@@ -126,6 +141,37 @@ impl Task {
         let surplus = length.map_or(0, |length| self.history.len().saturating_sub(length));
         self.history.drain(..surplus);
         self
+    }
+
+    /// A message of the agent's in this task.
+    pub fn message(&self, parts: Vec<Part>) -> Message {
+        Message {
+            message_id: uuid::Uuid::now_v7().to_string(),
+            context_id: self.context_id.clone(),
+            task_id: self.id.clone(),
+            role: Role::Agent,
+            parts,
+            ..Message::default()
+        }
+    }
+
+    /// Follows an event of the task's stream.
+    pub fn apply(&mut self, event: Event) {
+        match event {
+            Event::Task(task) => *self = task,
+            Event::Message(_) => {}
+            Event::StatusUpdate(update) => {
+                (self.id, self.context_id, self.status) = (update.task_id, update.context_id, update.status);
+                self.metadata.extend(update.metadata);
+            }
+            Event::ArtifactUpdate(ArtifactUpdate { artifact, append, .. }) => {
+                match self.artifacts.iter_mut().find(|known| known.artifact_id == artifact.artifact_id) {
+                    Some(known) if append => artifact.parts.into_iter().for_each(|part| known.append(part)),
+                    Some(known) => *known = artifact,
+                    None => self.artifacts.push(artifact),
+                }
+            }
+        }
     }
 
     pub fn status_update(&self) -> StatusUpdate {

@@ -1,6 +1,7 @@
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
-use super::{Cost, CostSource, ModelSpend, Pricing, Spend, Tokens};
+use super::{Charge, Cost, CostSource, ModelSpend, Pricing, Spend, Tokens};
 
 /// What a provider has said about one call's usage.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,43 +22,60 @@ pub enum Bill {
 }
 
 /// A row of the ledger.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Call {
     /// The call's position in its task, from 0.
     pub number: u32,
     pub opened_at: Timestamp,
-    /// What budgets are charged: the reservation, until the provider's final usage replaces it.
-    pub charged_tokens: u64,
+    pub reserved: Charge,
+    /// Set when the call is settled.
+    pub charged: Option<Charge>,
     pub spent: ModelSpend,
 }
 
 impl Call {
     /// The row as it is stored before the request is sent. It reads as unreported, which is
     /// exactly what the call is if the process dies before settling it.
-    pub fn open(number: u32, model: &str, reserved_tokens: u64, now: Timestamp) -> Self {
+    pub fn open(number: u32, model: &str, reserved: Charge, now: Timestamp) -> Self {
         let spend = Spend { unreported_calls: 1, ..Spend::default() };
         Self {
             number,
             opened_at: now,
-            charged_tokens: reserved_tokens,
+            reserved,
+            charged: None,
             spent: ModelSpend { model: model.into(), spend },
         }
     }
 
+    /// The reservation, unless the provider's final usage has replaced it.
+    pub fn charge(&self) -> Charge {
+        self.charged.unwrap_or(self.reserved)
+    }
+
+    pub fn is_free(&self) -> bool {
+        self.spent.spend.is_empty()
+    }
+
     pub fn settle(&mut self, bill: Bill, pricing: Option<&Pricing>) {
         let Bill::Due(Reported { model, tokens, cost, is_final }) = bill else {
-            self.charged_tokens = 0;
+            self.charged = Some(Charge::default());
             self.spent.spend = Spend::default();
             return;
         };
         // Pricing no tokens would show an unknown cost as zero.
-        let has_tokens = tokens.total_tokens > 0;
-        let mut cost = cost.or_else(|| pricing.filter(|_| has_tokens).map(|prices| prices.cost(&tokens)));
-        if is_final {
-            self.charged_tokens = tokens.total_tokens;
-        } else {
-            self.charged_tokens = self.charged_tokens.max(tokens.total_tokens);
-            cost.iter_mut().for_each(|cost| cost.source = CostSource::Estimate);
+        let priced = pricing.filter(|_| tokens.total_tokens > 0).map(|prices| prices.cost(&tokens));
+        // Budgets are in the currency of the prices, which a reported cost may not be.
+        let comparable =
+            cost.as_ref().filter(|cost| pricing.is_none_or(|prices| prices.currency == cost.currency));
+        let amount = comparable.or(priced.as_ref()).map(|cost| cost.amount).unwrap_or_default();
+        let floor = if is_final { Charge::default() } else { self.reserved };
+        self.charged =
+            Some(Charge { tokens: tokens.total_tokens.max(floor.tokens), cost: amount.max(floor.cost) });
+
+        let mut cost = cost.or(priced);
+        if let Some(cost) = cost.as_mut().filter(|_| !is_final) {
+            cost.source = CostSource::Estimate;
         }
         if let Some(model) = model {
             self.spent.model = model;

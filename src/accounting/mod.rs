@@ -1,12 +1,18 @@
-//! Tokens and money: what a call spent, and how calls add up.
+//! Tokens and money: what a call spent, how calls add up, and what budgets allow.
 
+mod budget;
 mod call;
+mod incurred;
+mod meters;
 mod money;
 mod spend;
 mod tokens;
 mod totals;
 
+pub use budget::{Cap, Charge, OUTPUT_TOKENS_MIN, Plan, Reservation, Room, Shortfall};
 pub use call::{Bill, Call, Reported};
+pub use incurred::{Incurred, Report};
+pub use meters::{Meter, Meters, PeriodCaps};
 pub use money::{Amount, Cost, CostSource, Pricing};
 pub use spend::{ModelSpend, Spend, Usage};
 pub use tokens::Tokens;

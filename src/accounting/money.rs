@@ -21,6 +21,21 @@ impl Amount {
         Self(self.0.saturating_add(other.0))
     }
 
+    /// Stops at zero.
+    pub fn minus(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0).max(Decimal::ZERO))
+    }
+
+    /// Rounded down to few enough digits to survive as a JSON number.
+    pub fn fraction(self, numerator: u64, denominator: u64) -> Self {
+        let exact = self.0.saturating_mul(numerator.into()).checked_div(denominator.into());
+        Self(exact.unwrap_or_default().trunc_with_scale(9))
+    }
+
+    pub fn to_whole(self) -> Option<u64> {
+        self.0.to_u64().filter(|_| self.0.is_integer())
+    }
+
     /// For wire formats that demand a JSON number. Exact up to 15 significant digits.
     pub fn to_f64(self) -> f64 {
         let nearest = self.to_string().parse().ok();
@@ -76,6 +91,7 @@ impl JsonSchema for Amount {
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({
             "x-kubernetes-preserve-unknown-fields": true,
+            "example": "0.5",
             "minimum": 0,
             "maximum": 999_999_999_999_u64,
             "pattern": r"^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$",
@@ -121,7 +137,7 @@ impl fmt::Display for Cost {
 pub struct Pricing {
     /// The ISO 4217 code of the prices' currency.
     #[serde(default = "us_dollars")]
-    #[schemars(pattern(r"^[A-Z]{3}$"))]
+    #[schemars(pattern(r"^[A-Z]{3}$"), extend("example" = "USD"))]
     pub currency: String,
     /// The price of a million input tokens: a decimal, quoted or not.
     pub input_per_million: Amount,
@@ -140,6 +156,19 @@ fn us_dollars() -> String {
 }
 
 impl Pricing {
+    /// The most that a call of this size can cost, whatever the cache does.
+    pub fn ceiling(&self, input_tokens: u64, output_tokens: u64) -> Amount {
+        let cache_prices = self.cached_input_per_million.max(self.cache_write_per_million);
+        let dearest = self.input_per_million.max(cache_prices.unwrap_or_default());
+        dearest.for_tokens(input_tokens).plus(self.output_per_million.for_tokens(output_tokens))
+    }
+
+    /// How many output tokens `amount` buys.
+    pub fn output_for(&self, amount: Amount) -> u64 {
+        let tokens = amount.0.saturating_mul(1_000_000.into()).checked_div(self.output_per_million.0);
+        tokens.and_then(|tokens| tokens.floor().to_u64()).unwrap_or(u64::MAX)
+    }
+
     pub fn cost(&self, tokens: &Tokens) -> Cost {
         let read = tokens.cached_input_tokens.min(tokens.input_tokens);
         let written = tokens.cache_write_tokens.min(tokens.input_tokens - read);

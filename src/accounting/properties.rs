@@ -28,7 +28,7 @@ prop_compose! {
             cache_write_per_million: None,
             output_per_million: Amount::scaled(15, 0),
         });
-        let mut call = Call::open(0, "configured", 9000, Timestamp::constant(NEW_YEAR + seconds, 0));
+        let mut call = Call::open(0, "configured", Charge::at_most(1000, 8000, pricing.as_ref()), Timestamp::constant(NEW_YEAR + seconds, 0));
         let reported = Reported { model: Some(format!("model-{model}")), tokens, cost: None, is_final };
         call.settle(Bill::Due(reported), pricing.as_ref());
         call
@@ -74,6 +74,56 @@ proptest! {
         let all_known = calls.iter().all(|call| call.spent.spend.unreported_calls == 0)
             && costs.iter().all(|cost| cost.is_some_and(|cost| cost.currency == sum.currency));
         prop_assert_eq!(sum.source == CostSource::PricingTable, all_known);
+    }
+
+    /// Calls are opened and settled in any order, and each uses some of what it reserved.
+    #[test]
+    fn no_cap_is_passed_however_calls_overlap(
+        (tokens, cents) in (0..60_000u64, 0..60u64),
+        steps in prop::collection::vec((1..4000u64, 1..9000u64, any::<prop::sample::Index>(), 0..=100u64, any::<bool>()), 1..60),
+    ) {
+        let price = |units| Amount::scaled(units, 2);
+        let pricing = Pricing {
+            currency: "USD".into(),
+            input_per_million: price(300),
+            cached_input_per_million: None,
+            cache_write_per_million: Some(price(375)),
+            output_per_million: price(1500),
+        };
+        let periods = PeriodCaps {
+            per_day: Cap { tokens: Some(tokens), cost: None },
+            per_month: Cap { tokens: None, cost: Some(price(cents)) },
+            ..PeriodCaps::default()
+        };
+        let now = Timestamp::constant(NEW_YEAR, 0);
+        let (mut meters, mut running, mut bill) = (Meters::default(), Vec::new(), Charge::default());
+        for (input_tokens, max_tokens, which, percent, is_final) in steps {
+            let plan = Plan { number: 0, model: "m".into(), input_tokens, max_tokens, pricing: Some(pricing.clone()), task_rooms: Vec::new(), periods, now };
+            running.extend(plan.reserve(&mut meters).map(|reservation| (input_tokens, reservation)));
+            if percent % 3 == 0 || running.is_empty() {
+                continue;
+            }
+            let (input_tokens, Reservation { mut call, max_tokens, .. }) = running.swap_remove(which.index(running.len()));
+            let output_tokens = max_tokens * percent / 100;
+            let used = Tokens { input_tokens, cache_write_tokens: input_tokens, output_tokens, total_tokens: input_tokens + output_tokens, ..Tokens::default() };
+            bill = bill.plus(Charge { tokens: used.total_tokens, cost: pricing.cost(&used).amount });
+            let tokens = if is_final { used } else { Tokens::default() };
+            call.settle(Bill::Due(Reported { tokens, is_final, ..Reported::default() }), Some(&pricing));
+            meters.settle(&call);
+            prop_assert!(periods.per_day.covers(bill) && periods.per_month.covers(bill));
+        }
+        let held = running.iter().fold(Charge::default(), |sum, (_, reservation)| sum.plus(reservation.call.reserved));
+        prop_assert_eq!(periods.rooms(&meters, now)[0].held, held);
+        let tomorrow = Timestamp::constant(NEW_YEAR + 86_400, 0);
+        prop_assert_eq!(periods.rooms(&meters, tomorrow).map(|room| room.left())[0], periods.per_day);
+    }
+
+    #[test]
+    fn grants_leave_the_parent_its_next_input_and_about_a_quarter(left in 0..1_000_000u64, next in 0..50_000u64, children in 1..20u64) {
+        let remainder = Cap { tokens: Some(left), cost: None };
+        let granted = remainder.grant(Charge::at_most(next, 0, None), children).whole().tokens * children;
+        prop_assert!(granted <= left.saturating_sub(next));
+        prop_assert!(left - granted <= next + left / 4 + children);
     }
 
     #[test]

@@ -3,7 +3,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AgentStatus, HttpUrl, Line, NamespaceName, ObjectName, Paragraph, Storage, Workload,
+    AgentBudget, AgentStatus, HttpUrl, Line, NamespaceName, ObjectName, Paragraph, Storage, ToolRef, Whole,
+    Workload,
     scalars::{SERVICE_NAME, rule, unique},
 };
 
@@ -32,6 +33,10 @@ use super::{
     printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1),
     printcolumn(name = "Message", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].message", priority = 1)
 )]
+#[schemars(extend("x-kubernetes-validations" = rule(
+    "!(has(self.storage) && has(self.storage.ephemeral) && has(self.budget) && (has(self.budget.perDay) || has(self.budget.perMonth)))",
+    "budget.perDay and budget.perMonth need storage that outlives the pod, which ephemeral does not",
+)))]
 #[serde(rename_all = "camelCase")]
 pub struct AgentSpec {
     /// What the agent does. It goes on the public Agent Card.
@@ -48,11 +53,25 @@ pub struct AgentSpec {
         extend("x-kubernetes-validations" = unique("id"))
     )]
     pub skills: Vec<Skill>,
+    /// The MCP servers and agents that the model may call.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub tools: Vec<ToolRef>,
+    /// Gives the model the tool `ask_user`, which pauses the task until the caller answers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ask_user: bool,
+    /// The most bytes of a tool's result that the model gets; a marker shows the cut. Defaults to
+    /// 65536.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_tool_result_bytes: Option<Whole<256, 4_194_304>>,
+    /// Limits on spending. Without it, a task may make 50 model calls in 15 minutes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<AgentBudget>,
     /// What else the Agent Card says.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub card: Option<Card>,
     /// Who may call the agent. It replaces the default, which is every ServiceAccount of this
-    /// namespace.
+    /// namespace, so an empty one admits only the administrator.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
     /// Where tasks and the ledger are kept. Defaults to a volume of 1Gi.
@@ -82,6 +101,19 @@ impl Agent {
         let chosen =
             self.spec.deployment.as_ref().and_then(|workload| workload.service_account_name.as_ref());
         chosen.map_or_else(|| self.workload_name(), ToString::to_string)
+    }
+
+    pub fn access(&self) -> Access {
+        let own_namespace =
+            || Access { namespaces: vec![NamespaceName(self.namespace_name().into())], ..Access::default() };
+        self.spec.access.clone().unwrap_or_else(own_namespace)
+    }
+
+    /// The namespace and name of each Agent in the cluster that this one delegates to.
+    pub fn delegates(&self) -> impl Iterator<Item = (&str, &str)> {
+        let references =
+            self.spec.tools.iter().filter_map(|tool| tool.agent.as_ref()).filter(|it| it.url.is_none());
+        references.map(|it| (it.namespace.as_deref().unwrap_or(self.namespace_name()), &*it.name))
     }
 
     pub fn replicas(&self) -> u64 {
@@ -151,6 +183,17 @@ pub struct Access {
     /// identity, and can list only a conversation whose id they know.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub anonymous: bool,
+}
+
+impl Access {
+    pub fn admits(&self, namespace: &str, account: &str) -> bool {
+        self.anonymous
+            || self.namespaces.iter().any(|allowed| allowed.0 == namespace)
+            || self
+                .service_accounts
+                .iter()
+                .any(|allowed| allowed.namespace.0 == namespace && allowed.name.0 == account)
+    }
 }
 
 /// A ServiceAccount.

@@ -2,18 +2,22 @@
 //! the API server runs them in a cluster, and `compile` runs them without one.
 
 mod agent;
+mod budget;
 mod crd;
 mod model_config;
 mod scalars;
 mod status;
+mod tools;
 mod workload;
 
 pub use agent::*;
+pub use budget::*;
 pub use crd::definition;
 pub(crate) use crd::each_child;
 pub use model_config::*;
 pub use scalars::*;
 pub use status::*;
+pub use tools::*;
 pub use workload::*;
 
 pub const GROUP: &str = "cardinal.dev";

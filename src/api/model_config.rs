@@ -37,6 +37,15 @@ pub struct ModelConfigSpec {
     /// this limit fails.
     #[serde(default = "default_max_tokens")]
     pub max_tokens: Whole<1, 10_000_000>,
+    /// The model's context window, in tokens. Old turns and tool results are left out to stay inside
+    /// it. Without it, that happens once the provider refuses a request as too long. Set it for
+    /// Ollama, which drops history in silence.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context_window: Option<Whole<512, 100_000_000>>,
+    /// Whether to ask for prompt caching where it must be asked for, as at Anthropic. Defaults to
+    /// true. Writing to the cache costs extra, so turn it off for agents whose prompts never repeat.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_caching: Option<bool>,
     /// The sampling temperature, from 0 to 2. Defaults to the provider's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("maximum" = 2, "pattern" = r"^([01](\.[0-9]{1,15})?|\.[0-9]{1,15}|2(\.0{1,15})?)$"))]

@@ -57,13 +57,14 @@ macro_rules! text {
 
 pub(super) const SERVICE_NAME: &str = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$";
 
-text!(ObjectName, {"maxLength": 253, "pattern": r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"});
+text!(ObjectName, {"example": "my-name", "maxLength": 253, "pattern": r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"});
 text!(NamespaceName, {"maxLength": 63, "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"});
-text!(ServiceName, {"maxLength": 63, "pattern": SERVICE_NAME});
+text!(ServiceName, {"example": "my-name", "maxLength": 63, "pattern": SERVICE_NAME});
 text!(SecretKey, {"maxLength": 253, "pattern": r"^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$"});
 text!(HeaderName, {"maxLength": 128, "pattern": "^[-_A-Za-z0-9]+$"});
 text!(HeaderValue, {"maxLength": 4096, "pattern": "^[ -~]*$"});
 text!(LabelValue, {"maxLength": 63, "pattern": "^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$"});
+text!(ToolName, {"minLength": 1, "maxLength": 128});
 text!(Line, {"minLength": 1, "maxLength": 256});
 text!(Paragraph, {"minLength": 1, "maxLength": 4096});
 text!(HttpUrl, {
@@ -80,7 +81,7 @@ pub struct Whole<const MIN: u64, const MAX: u64>(pub u64);
 
 impl<'de, const MIN: u64, const MAX: u64> Deserialize<'de> for Whole<MIN, MAX> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let number = Amount::deserialize(deserializer)?.to_string().parse().ok();
+        let number = Amount::deserialize(deserializer)?.to_whole();
         let in_range = number.filter(|number| (MIN..=MAX).contains(number));
         in_range.map(Self).ok_or_else(|| D::Error::custom(Self::expectation()))
     }
@@ -101,6 +102,7 @@ impl<const MIN: u64, const MAX: u64> JsonSchema for Whole<MIN, MAX> {
         let in_range = format!("int(self) >= {MIN} && int(self) <= {MAX}");
         json_schema!({
             "x-kubernetes-int-or-string": true,
+            "example": MIN.max(1),
             "maxLength": 18,
             "pattern": "^[0-9]+$",
             "x-kubernetes-validations": rule(&in_range, &Self::expectation()),
@@ -146,6 +148,7 @@ impl JsonSchema for Duration {
         let valid = "self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?([0-9]{1,5}ms)?$') && self.matches('[1-9]')";
         json_schema!({
             "type": "string",
+            "example": "30s",
             "maxLength": 32,
             "x-kubernetes-validations": rule(valid, "must be a duration above zero, such as 90s, 15m or 1h30m"),
         })
@@ -174,6 +177,7 @@ impl JsonSchema for Quantity {
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
         let mut schema = Amount::json_schema(generator);
+        schema.insert("example".into(), "1Gi".into());
         schema.insert("pattern".into(), r"^[0-9]{1,15}(\.[0-9]{1,3})?(m|k|[MGT]|[KMGT]i)?$".into());
         schema
     }

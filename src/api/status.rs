@@ -2,7 +2,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::accounting::Totals;
+use super::BudgetStatus;
+use crate::accounting::{Meters, Totals};
 
 /// Whether the agent serves, and what it has spent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -13,6 +14,7 @@ pub struct AgentStatus {
     pub observed_generation: Option<i64>,
     /// `Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend
     /// unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop.
+    /// `BudgetExhausted` says that a day's or month's budget is spent, and leaves `Ready` true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The agent's address inside the cluster.
@@ -21,6 +23,9 @@ pub struct AgentStatus {
     /// What the agent's ended tasks spent, over its whole life. It never falls.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Totals>,
+    /// What is left of `spec.budget`'s day and month.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<BudgetStatus>,
     /// The values that `kubectl get agents` prints.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
@@ -53,4 +58,7 @@ pub struct StoreTotals {
     pub ephemeral: bool,
     /// What the store's ended tasks spent.
     pub usage: Totals,
+    /// What the store's latest day and month were charged, estimates included.
+    #[serde(default, skip_serializing_if = "Meters::is_empty")]
+    pub charged: Meters,
 }

@@ -2,6 +2,7 @@
 
 mod identity;
 mod report;
+mod tools;
 
 use std::{collections::BTreeSet, fmt::Write};
 
@@ -11,9 +12,12 @@ pub use report::{Problem, ProblemKind, Report};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::{Access, ModelConfigSpec, ObjectName};
+use crate::accounting::Meters;
+use crate::api::{Access, AgentBudget, ModelConfigSpec, ObjectName, SecretKeyRef};
+pub use tools::{Delegate, McpServer, Remote};
 
 pub const PORT: u16 = 8080;
+pub const HALT_PATH: &str = "/halt";
 pub const REPORT_PATH: &str = "/report";
 
 /// Where a pod finds things.
@@ -22,6 +26,8 @@ pub mod paths {
     pub const BUNDLE_FILE: &str = "bundle.json";
     /// Holds a folder for each Secret, with a file for each key.
     pub const SECRETS_DIR: &str = "/etc/cardinal/secrets";
+    /// Holds a token for each Agent that this one delegates to.
+    pub const TOKENS_DIR: &str = "/etc/cardinal/tokens";
     pub const DATA_DIR: &str = "/var/lib/cardinal";
 }
 
@@ -41,6 +47,15 @@ pub struct Bundle {
     /// replace the pod a second time.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub standby_secrets: BTreeSet<ObjectName>,
+    #[serde(default)]
+    pub servers: Vec<McpServer>,
+    #[serde(default)]
+    pub delegates: Vec<Delegate>,
+    pub ask_user: bool,
+    pub tool_result_bytes: u64,
+    pub budget: AgentBudget,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handover: Option<Handover>,
     pub access: Access,
     /// The token subject that may administer the agent.
     pub admin: String,
@@ -49,7 +64,23 @@ pub struct Bundle {
     pub suspend: bool,
 }
 
+/// Keeps a new store from refilling the day's and month's budgets: a runtime on any other store
+/// than this one spends nothing until the controller has told it what was spent before.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Handover {
+    pub store_id: String,
+    /// What the agent's other stores were charged.
+    pub elsewhere: Meters,
+}
+
 impl Bundle {
+    pub fn secret_refs(&self) -> impl Iterator<Item = &SecretKeyRef> {
+        let remotes =
+            self.servers.iter().map(|it| &it.remote).chain(self.delegates.iter().map(|it| &it.remote));
+        self.model.secret_refs().chain(remotes.flat_map(Remote::secret_refs))
+    }
+
     /// The bytes that a pod mounts. The same bundle always gives the same bytes.
     pub fn to_json(&self) -> String {
         serde_json::json!(self).to_string()

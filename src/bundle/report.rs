@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::accounting::Totals;
+use crate::accounting::{Charge, Meters, Totals};
 
 /// A pod's whole state. It holds totals and never increments, so a repeated or missed report cannot
 /// miscount.
@@ -12,12 +12,15 @@ pub struct Report {
     pub problem: Option<Problem>,
     pub store_id: String,
     pub totals: Totals,
+    pub charged: Meters,
+    /// What the least of model calls would reserve. A budget with less left is spent.
+    pub smallest_call: Charge,
 }
 
 impl Report {
     /// Whether a refresh of the pod's mounts might mend its problem.
     pub fn lacks_a_file(&self) -> bool {
-        self.problem.is_some()
+        self.problem.as_ref().is_some_and(|problem| problem.kind.is_in_a_file())
     }
 }
 
@@ -35,11 +38,23 @@ pub enum ProblemKind {
     SecretKeyNotFound,
     SecretInvalid,
     BundleInvalid,
+    /// A tool server or agent has not answered yet.
+    Connecting,
+    ToolServerUnavailable,
+    ToolNotFound,
+    AgentUnavailable,
 }
 
 impl ProblemKind {
     pub fn because(self, message: impl Into<String>) -> Problem {
         Problem { kind: self, message: message.into() }
+    }
+
+    pub fn is_in_a_file(self) -> bool {
+        matches!(
+            self,
+            Self::SecretNotFound | Self::SecretKeyNotFound | Self::SecretInvalid | Self::BundleInvalid
+        )
     }
 
     /// The reason of the condition that shows the problem.
@@ -49,6 +64,10 @@ impl ProblemKind {
             Self::SecretKeyNotFound => "SecretKeyNotFound",
             Self::SecretInvalid => "SecretInvalid",
             Self::BundleInvalid => "BundleInvalid",
+            Self::Connecting => "Progressing",
+            Self::ToolServerUnavailable => "ToolServerUnavailable",
+            Self::ToolNotFound => "ToolNotFound",
+            Self::AgentUnavailable => "AgentUnavailable",
         }
     }
 }

@@ -1,18 +1,15 @@
 use std::io::{IsTerminal, Write};
 
 use anyhow::{Context, bail};
-use serde::Deserialize;
-use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::{
     connect::{ClusterArgs, Connection},
     printable,
     process::StopSignals,
+    prompt::Prompt,
+    transcript,
 };
-use crate::{
-    a2a::{self, Event, Message, Metadata, Part, Role, SendRequest, StatusUpdate, TaskState, extensions},
-    accounting::{Cost, Spend},
-};
+use crate::a2a::{self, Event, Message, Part, Role, SendRequest, StatusUpdate, TaskState, hitl};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,44 +17,45 @@ pub struct Args {
     agent: String,
     /// What to say. Without it, a terminal gets a conversation, and piped input is one message
     text: Vec<String>,
-    /// Go on with an earlier conversation, by its contextId
+    /// The conversation to speak in, by its contextId. An unknown id starts one
     #[arg(long, value_name = "ID")]
     conversation: Option<String>,
+    /// Answer what a paused task is asking
+    #[arg(long, value_name = "ID", conflicts_with_all = ["text", "conversation"])]
+    task: Option<String>,
     #[command(flatten)]
     cluster: ClusterArgs,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let is_interactive = args.text.is_empty() && std::io::stdin().is_terminal();
-    let text = match args.text.is_empty() && !is_interactive {
+    let has_no_text = args.text.is_empty() && args.task.is_none();
+    let is_interactive = has_no_text && std::io::stdin().is_terminal();
+    let text = match has_no_text && !is_interactive {
         true => std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?,
         false => args.text.join(" "),
     };
     let connection = Connection::open(&args.agent, args.cluster).await?;
-    let mut chat = Chat {
-        connection,
-        context_id: args.conversation.unwrap_or_default(),
-        signals: StopSignals::listen()?,
-    };
+    let context_id = args.conversation.unwrap_or_default();
+    let mut chat = Chat { connection, context_id, signals: StopSignals::listen()?, prompt: Prompt::new()? };
+    if let Some(id) = args.task {
+        let task = chat.connection.client().await?.get(&id).await?;
+        return chat.see_through(task.status_update()).await;
+    }
     if !is_interactive {
         return chat.say(text).await;
     }
 
-    let mut lines = BufReader::new(tokio::io::stdin()).lines();
-    loop {
-        eprint!("> ");
-        let line = tokio::select! {
-            () = chat.signals.next() => None,
-            line = lines.next_line() => line?,
-        };
-        let Some(line) = line else { break };
+    eprintln!("Ctrl-C cancels an answer, and Ctrl-D leaves.");
+    while let Some(line) = chat.prompt.line("> ").await? {
+        if ["exit", "quit", "/exit", "/quit"].contains(&line.trim()) {
+            break;
+        }
         if !line.trim().is_empty()
             && let Err(error) = chat.say(line).await
         {
             eprintln!("error: {}", printable(&format!("{error:#}")));
         }
     }
-    eprintln!();
     Ok(())
 }
 
@@ -65,61 +63,85 @@ struct Chat {
     connection: Connection,
     context_id: String,
     signals: StopSignals,
+    prompt: Prompt,
 }
 
 impl Chat {
     /// The answer goes to standard output and all else to standard error. Fails unless the task
     /// completes.
     async fn say(&mut self, text: String) -> anyhow::Result<()> {
+        let ending = self.turn(Message { parts: vec![Part::text(text)], ..Message::default() }).await?;
+        self.see_through(ending).await
+    }
+
+    /// Answers the task's pauses until it is over.
+    async fn see_through(&mut self, mut ending: StatusUpdate) -> anyhow::Result<()> {
+        self.context_id.clone_from(&ending.context_id);
+        while ending.status.state == TaskState::InputRequired {
+            let how = format!("task {0} is paused; answer it with --task {0}", ending.task_id);
+            let asked = ending.status.message.unwrap_or_default();
+            let response = self.prompt.respond(&asked).await?.context(how.clone())?;
+            let mut reply = Message { task_id: ending.task_id, ..Message::default() };
+            hitl::attach(&mut reply, response.text(), &response);
+            ending = self.turn(reply).await.context(how)?;
+        }
+        eprintln!("{}", printable(&transcript::receipt(&ending)));
+        match (ending.status.state, &ending.status.message) {
+            (TaskState::Completed, _) => Ok(()),
+            (_, Some(message)) => bail!("{}", a2a::text_of(&message.parts, " ")),
+            (state, None) => bail!("the task is {}", state.word()),
+        }
+    }
+
+    async fn turn(&mut self, message: Message) -> anyhow::Result<StatusUpdate> {
         let message = Message {
             message_id: uuid::Uuid::now_v7().to_string(),
             context_id: self.context_id.clone(),
             role: Role::User,
-            parts: vec![Part::text(text)],
-            ..Message::default()
+            ..message
         };
         let request = SendRequest { message, ..SendRequest::default() };
-        let opening = async { self.connection.client().await?.stream(&request).await };
+        let opening = async { anyhow::Ok(self.connection.client().await?.stream(&request).await?) };
         let mut events = tokio::select! {
             () = self.signals.next() => bail!("interrupted"),
             events = opening => events?,
         };
-        let (mut task_id, mut is_mid_line) = (None, false);
-        let ending = loop {
+        let (mut task_id, mut answer) = (None, Answer::default());
+        loop {
+            let lost = || {
+                task_id.as_ref().map_or("the stream ended early".into(), |id| {
+                    format!("lost sight of task {id}; see how it ended with --task {id}")
+                })
+            };
             let event = tokio::select! {
                 // Leaving alone would not stop the task, or its spending.
-                () = self.signals.next() => match task_id.take() {
-                    Some(id) => break self.cancel(id).await?,
-                    None => bail!("interrupted"),
-                },
-                event = events.next() => event?.context("the stream ended before the task did")?,
+                () = self.signals.next() => return self.cancel(task_id.context("interrupted")?).await,
+                event = events.next() => event.with_context(lost)?.with_context(lost)?,
             };
             match event {
-                Event::Task(task) => {
-                    self.context_id.clone_from(&task.context_id);
-                    if task.status.state.is_terminal() {
-                        break task.status_update();
+                Event::Task(task) if task.status.state.is_terminal() => return Ok(task.status_update()),
+                Event::Task(task) => (task_id, self.context_id) = (Some(task.id), task.context_id),
+                Event::ArtifactUpdate(update) => answer.show(&update.artifact.parts)?,
+                Event::StatusUpdate(update) if update.status.state.is_ending() => return Ok(update),
+                Event::StatusUpdate(update) => {
+                    for line in update
+                        .status
+                        .message
+                        .iter()
+                        .flat_map(|message| &message.parts)
+                        .filter_map(transcript::activity)
+                    {
+                        answer.end_line();
+                        eprintln!("{}", printable(&line));
                     }
-                    task_id = Some(task.id);
                 }
-                Event::ArtifactUpdate(update) => show(&update.artifact.parts, &mut is_mid_line)?,
-                Event::StatusUpdate(update) if update.status.state.is_terminal() => break update,
-                Event::StatusUpdate(_) | Event::Message(_) => {}
+                Event::Message(_) => {}
             }
-        };
-        if is_mid_line {
-            println!();
-        }
-        eprintln!("{}", printable(&receipt(&ending)));
-        match (ending.status.state, &ending.status.message) {
-            (TaskState::Completed, _) => Ok(()),
-            (_, Some(message)) => bail!("{}", a2a::text_of(&message.parts, " ")),
-            (state, None) => bail!("the task was {}", state.word()),
         }
     }
 
     async fn cancel(&mut self, task_id: String) -> anyhow::Result<StatusUpdate> {
-        let cancel = async { self.connection.client().await?.cancel(&task_id).await };
+        let cancel = async { anyhow::Ok(self.connection.client().await?.cancel(&task_id).await?) };
         tokio::select! {
             () = self.signals.next() => bail!("interrupted; task {task_id} may still be running"),
             task = cancel => Ok(task?.status_update()),
@@ -127,39 +149,33 @@ impl Chat {
     }
 }
 
-fn show(parts: &[Part], is_mid_line: &mut bool) -> std::io::Result<()> {
-    let text = a2a::text_of(parts, "");
-    *is_mid_line = text.chars().last().map_or(*is_mid_line, |last| last != '\n');
-    let mut output = std::io::stdout();
-    output.write_all(if output.is_terminal() { printable(&text) } else { text }.as_bytes())?;
-    output.flush()
+/// Standard output, which always ends with a whole line.
+#[derive(Default)]
+struct Answer {
+    is_mid_line: bool,
 }
 
-/// Such as `[completed: 52 tokens (31 in, 21 out), 0.000408 USD; conversation 0194…]`.
-fn receipt(ending: &StatusUpdate) -> String {
-    let spent = spent(&ending.metadata).unwrap_or_else(|| "usage unknown".into());
-    format!("[{}: {spent}; conversation {}]", ending.status.state.word(), ending.context_id)
+impl Answer {
+    fn show(&mut self, parts: &[Part]) -> std::io::Result<()> {
+        let text = a2a::text_of(parts, "");
+        // The break before a new model call's text is not needed at the start of a line.
+        let text =
+            text.strip_prefix("\n\n").filter(|rest| !self.is_mid_line && !rest.is_empty()).unwrap_or(&text);
+        self.is_mid_line = text.chars().last().map_or(self.is_mid_line, |last| last != '\n');
+        let mut output = std::io::stdout();
+        output.write_all(if output.is_terminal() { printable(text) } else { text.into() }.as_bytes())?;
+        output.flush()
+    }
+
+    fn end_line(&mut self) {
+        if std::mem::take(&mut self.is_mid_line) {
+            let _ = writeln!(std::io::stdout());
+        }
+    }
 }
 
-fn spent(metadata: &Metadata) -> Option<String> {
-    let Spend { tokens, unreported_calls, .. } = Spend::deserialize(metadata.get(extensions::USAGE)?).ok()?;
-    let mut text =
-        format!("{} tokens ({} in, {} out", tokens.total_tokens, tokens.input_tokens, tokens.output_tokens);
-    if tokens.reasoning_tokens > 0 {
-        text += &format!(", {} reasoning", tokens.reasoning_tokens);
+impl Drop for Answer {
+    fn drop(&mut self) {
+        self.end_line();
     }
-    text.push(')');
-    if unreported_calls > 0 {
-        text += &format!(
-            " and {unreported_calls} unreported call{}",
-            if unreported_calls == 1 { "" } else { "s" }
-        );
-    }
-    if let Some(cost) = metadata
-        .get(extensions::BUDGET)
-        .and_then(|budget| Cost::deserialize(&budget["incurred"]["cost"]).ok())
-    {
-        text += &format!(", {cost}");
-    }
-    Some(text)
 }

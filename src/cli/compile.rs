@@ -2,7 +2,7 @@ use std::io::{BufWriter, Write};
 
 use super::{
     controller::InstallationArgs,
-    files::{Files, resolve},
+    files::{Files, bundles},
 };
 use crate::compile::{self, Installation};
 
@@ -18,8 +18,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let manifests = args.files.read()?;
     let installation = Installation::from(args.installation);
     let mut output = BufWriter::new(std::io::stdout().lock());
-    for (agent, model) in resolve(&manifests)? {
-        let bundle = compile::bundle(agent, model, installation.controller_subject());
+    for (agent, bundle) in manifests.agents.iter().zip(bundles(&manifests, &installation, false)?) {
         for child in compile::children(agent, &bundle, &installation) {
             write!(output, "---\n{}", serde_saphyr::to_string(&child.object)?)?;
         }

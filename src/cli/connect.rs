@@ -13,6 +13,7 @@ use kube::{
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::{
+    a2a::CARD_PATH,
     api::Agent,
     bundle::{Audience, PORT},
     compile,
@@ -54,8 +55,10 @@ impl Connection {
     /// `target` is an Agent's name, or a URL such as `cardinal run` prints.
     pub async fn open(target: &str, args: ClusterArgs) -> anyhow::Result<Self> {
         if target.contains("://") {
-            return Ok(Self { url: target.into(), identity: None });
+            return Ok(Self { url: target.trim_end_matches(CARD_PATH).into(), identity: None });
         }
+        // As kubectl takes it: agent/NAME.
+        let target = target.rsplit('/').next().unwrap_or(target);
         let client = args
             .client()
             .await
@@ -81,9 +84,7 @@ impl Connection {
     pub async fn client(&self) -> anyhow::Result<A2aClient> {
         let url = self.url.clone();
         let Some(Identity { client, namespace, account, audience }) = &self.identity else {
-            let trust = Trust::for_url(&url, None);
-            let is_local = url.starts_with("http://127.0.0.1") || url.starts_with("http://localhost");
-            let http = if is_local { http::direct_client(trust) } else { http::client(trust) }?;
+            let http = http::client(&url, Trust::for_url(&url, None), Default::default())?;
             return Ok(A2aClient { http, url, token: std::env::var("CARDINAL_TOKEN").ok() });
         };
         let token = mint_token(client, namespace, account, audience.clone()).await;

@@ -35,7 +35,12 @@ pub struct InstallationArgs {
     /// The controller's ServiceAccount, which may read agents' totals
     #[arg(long, default_value = "cardinal")]
     controller_service_account: String,
+    /// Prices for ModelConfigs that have none, as JSON: a model's name to its `pricing`
+    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |json: &str| serde_json::from_str::<Prices>(json))]
+    prices: Prices,
 }
+
+type Prices = std::collections::BTreeMap<String, crate::accounting::Pricing>;
 
 impl From<InstallationArgs> for Installation {
     fn from(args: InstallationArgs) -> Self {
@@ -45,6 +50,7 @@ impl From<InstallationArgs> for Installation {
             image_pull_secrets: args.image_pull_secrets,
             controller_namespace: args.controller_namespace,
             controller_service_account: args.controller_service_account,
+            prices: args.prices,
         }
     }
 }

@@ -8,9 +8,10 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 
+use super::printable;
 use crate::{
-    api::{Agent, ModelConfigSpec},
-    compile::{ManifestError, Manifests},
+    bundle::Bundle,
+    compile::{self, Compiled, Installation, ManifestError, Manifests},
 };
 
 const FILE_BYTES_MAX: u64 = 64 << 20;
@@ -64,16 +65,26 @@ impl Files {
     }
 }
 
-/// Each Agent with its model.
-pub fn resolve(manifests: &Manifests) -> anyhow::Result<Vec<(&Agent, &ModelConfigSpec)>> {
-    let (mut pairs, mut errors) = (Vec::new(), Vec::new());
+/// Each Agent's bundle. An Agent that is delegated to may be in other files, unless `is_whole`.
+pub fn bundles(
+    manifests: &Manifests,
+    installation: &Installation,
+    is_whole: bool,
+) -> anyhow::Result<Vec<Bundle>> {
+    let (mut bundles, mut errors) = (Vec::new(), Vec::new());
     for agent in &manifests.agents {
-        match manifests.model_of(agent) {
-            Ok(model) => pairs.push((agent, model)),
-            Err(error) => errors.push(error),
+        let Compiled { bundle, broken } = compile::bundle(agent, manifests, installation, None);
+        bundles.extend(bundle);
+        for broken in broken {
+            match (broken.reason, is_whole) {
+                ("AgentNotFound", false) => {
+                    eprintln!("warning: {}", printable(&manifests.locate(agent, broken).to_string()))
+                }
+                _ => errors.push(manifests.locate(agent, broken)),
+            }
         }
     }
-    report(&errors).map(|()| pairs)
+    report(&errors).map(|()| bundles)
 }
 
 fn read_text(path: &Path) -> anyhow::Result<String> {

@@ -7,8 +7,10 @@ mod connect;
 mod controller;
 mod files;
 mod process;
+mod prompt;
 mod run;
 mod serve;
+mod transcript;
 
 use std::process::ExitCode;
 

@@ -9,15 +9,16 @@ use kube::ResourceExt;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    files::{Files, resolve},
+    files::{Files, bundles},
     process::{Logging, StopSignals, listen},
 };
 use crate::{
-    api::{Access, Agent, HttpUrl, ModelConfigSpec},
-    bundle::{ProblemKind, fingerprint},
-    compile::{self, Manifests},
+    api::{Access, Agent, HttpUrl},
+    bundle::{Bundle, fingerprint},
+    compile::{self, Installation, Manifests},
+    http::{SecretKeys, Secrets},
     runtime::{Config, Runtime},
-    server::{self, Gate, SecretKeys, Server},
+    server::{self, Gate, Server},
     store::sqlite::{Sqlite, WhenLocked},
 };
 
@@ -41,21 +42,33 @@ pub struct Args {
 /// A Secret's name, one of its keys, and the value.
 type SecretFlag = (String, String, Vec<u8>);
 
+/// By namespace and name.
+type Urls = std::collections::BTreeMap<(String, String), String>;
+
 pub async fn run(args: Args) -> anyhow::Result<()> {
     args.logging.start_for_people();
     let mut signals = StopSignals::listen()?;
     let manifests = args.files.read()?;
     let flags = args.secrets.iter().map(|flag| secret_flag(flag)).collect::<anyhow::Result<Vec<_>>>()?;
 
-    let mut agents = Vec::new();
-    for (index, (agent, model)) in resolve(&manifests)?.into_iter().enumerate() {
+    let bundles = bundles(&manifests, &Installation::default(), true)?;
+    let (mut listeners, mut urls) = (Vec::new(), Urls::new());
+    for (index, bundle) in bundles.iter().enumerate() {
         let port = if args.port == 0 { Ok(0) } else { u16::try_from(usize::from(args.port) + index) };
         let listener =
             listen(SocketAddr::from((Ipv4Addr::LOCALHOST, port.context("--port leaves too few ports")?)))?;
-        let url = format!("http://{}", listener.local_addr()?);
-        let config = local_config(agent, model, &url, &manifests, &flags)?;
+        urls.insert(
+            (bundle.namespace.clone(), bundle.name.clone()),
+            format!("http://{}", listener.local_addr()?),
+        );
+        listeners.push(listener);
+    }
+    let mut agents = Vec::new();
+    for ((agent, bundle), listener) in manifests.agents.iter().zip(bundles).zip(listeners) {
+        let config = load(localise(agent, bundle, &urls), &manifests, &flags)?;
         let store =
             Sqlite::open(&args.data.join(agent.namespace_name()).join(agent.name_any()), WhenLocked::Fail)?;
+        let url = format!("http://{}", listener.local_addr()?);
         agents.push((agent.name_any(), url, Runtime::start(Box::new(store), config).await?, listener));
     }
 
@@ -83,38 +96,39 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
 }
 
-/// What a pod would serve, but with a card that tells the truth here: this URL, and no token.
-fn local_config(
-    agent: &Agent,
-    model: &ModelConfigSpec,
-    url: &str,
-    manifests: &Manifests,
-    flags: &[SecretFlag],
-) -> anyhow::Result<Config> {
+/// What a pod would serve, but at this machine's URLs and with a card that asks for no token.
+fn localise(agent: &Agent, mut bundle: Bundle, urls: &Urls) -> Bundle {
+    let url_of =
+        |namespace: &str, name: &str| urls.get(&(namespace.into(), name.into())).cloned().unwrap_or_default();
     let mut agent = agent.clone();
-    agent.spec.card.get_or_insert_default().url = Some(HttpUrl(url.into()));
+    agent.spec.card.get_or_insert_default().url = Some(HttpUrl(url_of(&bundle.namespace, &bundle.name)));
     agent.spec.access = Some(Access { anonymous: true, ..Access::default() });
-    let bundle = compile::bundle(&agent, model, String::new());
-    let secret = |name: &str| {
+    bundle.card = compile::card(&agent);
+    for delegate in &mut bundle.delegates {
+        if let Some(namespace) = &delegate.namespace {
+            delegate.remote.url = url_of(namespace, &delegate.name);
+        }
+    }
+    bundle
+}
+
+fn load(bundle: Bundle, manifests: &Manifests, flags: &[SecretFlag]) -> anyhow::Result<Config> {
+    let (namespace, name) = (bundle.namespace.clone(), bundle.name.clone());
+    let read = |secret: &str| {
         let given =
-            flags.iter().filter(|flag| flag.0 == name).map(|(_, key, value)| (key.clone(), value.clone()));
+            flags.iter().filter(|flag| flag.0 == secret).map(|(_, key, value)| (key.clone(), value.clone()));
         let keys: SecretKeys =
-            manifests.secret(agent.namespace_name(), name).into_iter().flatten().chain(given).collect();
+            manifests.secret(&namespace, secret).into_iter().flatten().chain(given).collect();
         (!keys.is_empty()).then_some(keys)
     };
     let fingerprint = fingerprint(bundle.to_json().as_bytes());
-    let config = server::load(bundle, fingerprint, secret, None);
-    match &config.problem {
-        None => Ok(config),
-        Some(problem)
-            if matches!(problem.kind, ProblemKind::SecretNotFound | ProblemKind::SecretKeyNotFound) =>
-        {
-            bail!(
-                "Agent {}: {problem}. Put it in the files, or pass --secret NAME/KEY=VARIABLE",
-                agent.name_any()
-            )
+    let config =
+        Config::load(bundle, fingerprint, &Secrets { namespace: &namespace, read: &read }, None, None);
+    match config.problem().filter(|problem| problem.kind.is_in_a_file()) {
+        Some(problem) => {
+            bail!("Agent {name}: {problem}. Secrets come from the files, or from --secret NAME/KEY=VARIABLE")
         }
-        Some(problem) => bail!("Agent {}: {problem}", agent.name_any()),
+        None => Ok(config),
     }
 }
 

@@ -22,6 +22,9 @@ pub struct Args {
     /// The folder that holds a folder for each Secret
     #[arg(long, value_name = "DIR", default_value = paths::SECRETS_DIR)]
     secrets: PathBuf,
+    /// The folder that holds the tokens for other Agents
+    #[arg(long, value_name = "DIR", default_value = paths::TOKENS_DIR)]
+    tokens: PathBuf,
     /// The folder of the store
     #[arg(long, value_name = "DIR", default_value = paths::DATA_DIR)]
     data: PathBuf,
@@ -54,7 +57,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = signals.next() => return Ok(()),
         store = opening => store??,
     };
-    let mounts = Mounts { bundle_file: args.bundle.join(paths::BUNDLE_FILE), secrets_dir: args.secrets };
+    let mounts = Mounts {
+        bundle_file: args.bundle.join(paths::BUNDLE_FILE),
+        secrets_dir: args.secrets,
+        tokens_dir: args.tokens,
+    };
     let runtime = Runtime::start(Box::new(store), mounts.load(None)?).await?;
     let everywhere = |address: IpAddr| listen(SocketAddr::new(address, PORT));
     let listener = match args.listen {

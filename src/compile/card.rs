@@ -12,6 +12,16 @@ use crate::{
 pub fn card(agent: &Agent) -> Value {
     let settings = agent.spec.card.clone().unwrap_or_default();
     let url = settings.url.map_or_else(|| service_url(agent), |url| url.0);
+    let declared = [
+        (extensions::USAGE, "The status update that ends a turn carries the task's own token usage."),
+        (
+            extensions::BUDGET,
+            "A request may carry a budget, and each ending says what the task and its delegations incurred.",
+        ),
+        (extensions::HITL, "A task may pause for an approval or an answer."),
+    ];
+    let declared =
+        declared.map(|(uri, description)| json!({"uri": uri, "description": description, "required": false}));
     let mut card = json!({
         "name": agent.name_any(),
         "description": agent.spec.description,
@@ -22,11 +32,7 @@ pub fn card(agent: &Agent) -> Value {
         "capabilities": {
             "streaming": true,
             "pushNotifications": false,
-            "extensions": [{
-                "uri": extensions::USAGE,
-                "description": "The status update that ends a task carries the task's token usage.",
-                "required": false,
-            }],
+            "extensions": declared,
         },
         "defaultInputModes": [a2a::TEXT],
         "defaultOutputModes": [a2a::TEXT],

@@ -6,14 +6,15 @@ use k8s_openapi::api::core::v1::Secret;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{drop_nulls, validate::Rules};
-use crate::api::{API_VERSION, Agent, GROUP, ModelConfig, ModelConfigSpec};
+use super::{Broken, Catalog, drop_nulls, validate::Rules};
+use crate::api::{API_VERSION, Agent, GROUP, ModelConfig, ModelConfigSpec, ToolServer, ToolServerSpec};
 
 const DOCUMENTS_MAX: usize = 100_000;
 const NODES_MAX: usize = 10_000_000;
 
 static AGENT_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Agent>);
 static MODEL_CONFIG_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ModelConfig>);
+static TOOL_SERVER_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ToolServer>);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ManifestError {
@@ -42,6 +43,9 @@ pub struct Manifests {
     pub agents: Vec<Agent>,
     pub errors: Vec<ManifestError>,
     models: BTreeMap<Key, ModelConfigSpec>,
+    tool_servers: BTreeMap<Key, ToolServerSpec>,
+    /// Positions in `agents`.
+    agent_positions: BTreeMap<Key, usize>,
     secrets: BTreeMap<Key, Secret>,
     places: BTreeMap<(String, Key), String>,
 }
@@ -63,16 +67,13 @@ impl Manifests {
         }
     }
 
-    pub fn model_of(&self, agent: &Agent) -> Result<&ModelConfigSpec, ManifestError> {
-        let (namespace, name) = (agent.namespace_name(), &agent.spec.model_config);
-        self.models.get(&(namespace.into(), name.0.clone())).ok_or_else(|| {
-            let key = (namespace.into(), agent.metadata.name.clone().unwrap_or_default());
-            ManifestError {
-                place: self.places.get(&("Agent".into(), key)).cloned().unwrap_or_default(),
-                field: "spec.modelConfig".into(),
-                message: format!("the files hold no ModelConfig \"{name}\" in namespace {namespace}"),
-            }
-        })
+    pub fn locate(&self, agent: &Agent, Broken { field, message, .. }: Broken) -> ManifestError {
+        let key = (agent.namespace_name().into(), agent.metadata.name.clone().unwrap_or_default());
+        ManifestError {
+            place: self.places.get(&("Agent".into(), key)).cloned().unwrap_or_default(),
+            field,
+            message,
+        }
     }
 
     /// A Secret's keys and values, or `None` if the files do not hold it.
@@ -129,13 +130,18 @@ impl Manifests {
         match kind.as_str() {
             "Agent" => {
                 let agent = self.checked::<Agent>(&place, &AGENT_RULES, object);
+                self.agent_positions.extend(agent.as_ref().map(|_| (key, self.agents.len())));
                 self.agents.extend(agent);
             }
             "ModelConfig" => {
                 let model = self.checked::<ModelConfig>(&place, &MODEL_CONFIG_RULES, object);
                 self.models.extend(model.map(|model| (key, model.spec)));
             }
-            _ => self.refuse(&place, "kind", "must be Agent or ModelConfig"),
+            "ToolServer" => {
+                let server = self.checked::<ToolServer>(&place, &TOOL_SERVER_RULES, object);
+                self.tool_servers.extend(server.map(|server| (key, server.spec)));
+            }
+            _ => self.refuse(&place, "kind", "must be Agent, ModelConfig or ToolServer"),
         }
     }
 
@@ -155,5 +161,21 @@ impl Manifests {
 
     fn refuse(&mut self, place: &str, field: &str, message: impl Into<String>) {
         self.errors.push(ManifestError { place: place.into(), field: field.into(), message: message.into() });
+    }
+}
+
+impl Catalog for Manifests {
+    fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {
+        self.models.get(&(namespace.into(), name.into())).cloned().map(Ok)
+    }
+
+    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>> {
+        self.tool_servers.get(&(namespace.into(), name.into())).cloned().map(Ok)
+    }
+
+    fn agent(&self, namespace: &str, name: &str) -> Option<Agent> {
+        self.agent_positions
+            .get(&(namespace.into(), name.into()))
+            .map(|position| self.agents[*position].clone())
     }
 }

@@ -1,6 +1,6 @@
 //! An agent's pod. It meets the restricted Pod Security level.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::{Agent, Duration, Workload},
-    bundle::{Bundle, PORT, paths},
+    bundle::{Audience, Bundle, Delegate, PORT, paths},
 };
 
 const NON_ROOT_USER: u64 = 65532;
@@ -89,7 +89,7 @@ fn volumes(agent: &Agent, bundle: &Bundle) -> (Vec<Value>, Vec<Value>) {
         json!({"name": "bundle", "mountPath": paths::BUNDLE_DIR, "readOnly": true}),
     ];
     let secrets: BTreeSet<_> =
-        bundle.model.secret_refs().map(|secret| &secret.name).chain(&bundle.standby_secrets).collect();
+        bundle.secret_refs().map(|secret| &secret.name).chain(&bundle.standby_secrets).collect();
     for (index, secret) in secrets.into_iter().enumerate() {
         let name = format!("secret-{index}");
         // Optional, so that the pod starts and can report what is missing.
@@ -97,6 +97,15 @@ fn volumes(agent: &Agent, bundle: &Bundle) -> (Vec<Value>, Vec<Value>) {
         mounts.push(
             json!({"name": name, "mountPath": format!("{}/{secret}", paths::SECRETS_DIR), "readOnly": true}),
         );
+    }
+    let audience = |delegate: &Delegate| {
+        Some((delegate.token_file()?, Audience::Call.of(delegate.namespace.as_ref()?, &delegate.name)))
+    };
+    let tokens: BTreeMap<_, _> = bundle.delegates.iter().filter_map(audience).collect();
+    if !tokens.is_empty() {
+        let source = |(path, audience)| json!({"serviceAccountToken": {"path": path, "audience": audience, "expirationSeconds": 3600}});
+        volumes.push(json!({"name": "tokens", "projected": {"sources": tokens.into_iter().map(source).collect::<Value>()}}));
+        mounts.push(json!({"name": "tokens", "mountPath": paths::TOKENS_DIR, "readOnly": true}));
     }
     (volumes, mounts)
 }

@@ -13,6 +13,7 @@ pub struct Violation {
 }
 
 pub struct Rules {
+    source: Value,
     schema: jsonschema::Validator,
     cel: cel::CompiledSchema,
     evaluator: cel::Validator,
@@ -28,12 +29,14 @@ impl Rules {
             schema["properties"][field] = json!({});
         }
         to_json_schema(&mut schema);
-        let schema = jsonschema::draft7::new(&schema).expect("the tests compile every CRD's schema");
-        Self { schema, cel, evaluator: cel::Validator::new() }
+        let (source, schema) =
+            (schema.clone(), jsonschema::draft7::new(&schema).expect("the tests compile every CRD's schema"));
+        Self { source, schema, cel, evaluator: cel::Validator::new() }
     }
 
     pub fn check(&self, object: &Value) -> Vec<Violation> {
-        let violations: Vec<_> = self.schema.iter_errors(object).flat_map(describe).collect();
+        let violations: Vec<_> =
+            self.schema.iter_errors(object).flat_map(|error| describe(error, &self.source)).collect();
         // CEL rules assume the right types.
         if !violations.is_empty() {
             return violations;
@@ -55,7 +58,7 @@ fn to_json_schema(schema: &mut Value) {
     }
 }
 
-fn describe(error: ValidationError) -> Vec<Violation> {
+fn describe(error: ValidationError, schema: &Value) -> Vec<Violation> {
     let mut path = String::new();
     for segment in error.instance_path().as_str().split('/').skip(1) {
         match segment.parse::<usize>() {
@@ -82,7 +85,18 @@ fn describe(error: ValidationError) -> Vec<Violation> {
         _ => {
             let value = error.instance().to_string();
             let shown = if value.len() <= 80 { &value } else { "the value" };
-            vec![at("", error.masked_with(shown).to_string())]
+            let node = error
+                .schema_path()
+                .as_str()
+                .rsplit_once('/')
+                .and_then(|(node, _keyword)| schema.pointer(node));
+            let message = match (error.kind(), node.and_then(|node| node.get("example"))) {
+                (ValidationErrorKind::Pattern { .. } | ValidationErrorKind::Type { .. }, Some(example)) => {
+                    format!("{shown} is not of the right form, such as {example}")
+                }
+                _ => error.masked_with(shown).to_string(),
+            };
+            vec![at("", message)]
         }
     }
 }

@@ -164,7 +164,9 @@ impl Applier<'_> {
             };
             Health::stalled(
                 "NameConflict",
-                format!("{object} exists and is not this Agent's; delete it, or {remedy}"),
+                format!(
+                    "{object} exists and is not this Agent's; {remedy}, or delete that object if it is unused"
+                ),
             )
         })
     }
@@ -250,7 +252,7 @@ fn failure(child: &Child, error: &kube::Error) -> Health {
     };
     let remedy = match child.kind {
         ChildKind::Claim => {
-            "a claim cannot shrink or change its class; check spec.storage.volume and any quota"
+            "check spec.storage.volume: a claim keeps its class, and grows only if that class and any quota allow"
         }
         _ => "check the Agent's spec, and any quota or admission policy",
     };

@@ -23,7 +23,9 @@ pub(super) fn project(
     for reading in readings {
         sum.add_recent(&reading.usage.recent_tasks);
         match stores.iter_mut().find(|store| store.id == reading.id) {
-            Some(store) if reading.usage.follows(&store.usage) => store.usage = reading.usage.clone(),
+            Some(store) if reading.usage.follows(&store.usage) => {
+                (store.usage, store.charged) = (reading.usage.clone(), reading.charged)
+            }
             Some(_) => {}
             None => stores.push(reading.clone()),
         }
@@ -53,10 +55,11 @@ fn retire(stores: &mut Vec<StoreTotals>, is_closed: impl Fn(&String) -> bool) {
     });
     for store in retiring.collect::<Vec<_>>() {
         match stores.iter_mut().find(|row| row.id == RETIRED) {
-            Some(retired) => retired.usage.add(&store.usage),
-            None => {
-                stores.insert(0, StoreTotals { id: RETIRED.into(), ephemeral: false, usage: store.usage })
+            Some(retired) => {
+                retired.usage.add(&store.usage);
+                retired.charged.add(&store.charged);
             }
+            None => stores.insert(0, StoreTotals { id: RETIRED.into(), ephemeral: false, ..store }),
         }
     }
 }
@@ -80,10 +83,10 @@ mod tests {
         #[test]
         fn status_never_falls_and_ends_at_the_bill(steps in prop::collection::vec((any::<bool>(), 1..500u64, 0..3u8), 1..60)) {
             let now = Timestamp::UNIX_EPOCH;
-            let mut volume = StoreTotals { id: "volume".into(), ephemeral: false, usage: Totals::default() };
+            let mut volume = StoreTotals { id: "volume".into(), ephemeral: false, usage: Totals::default(), charged: Default::default() };
             let (mut stores, mut shown, mut bill) = (Vec::new(), Totals::default(), 0);
             for (number, (is_ephemeral, tokens, scrape)) in steps.into_iter().enumerate() {
-                let mut fresh = StoreTotals { id: format!("pod-{number}"), ephemeral: true, usage: Totals::default() };
+                let mut fresh = StoreTotals { id: format!("pod-{number}"), ephemeral: true, usage: Totals::default(), charged: Default::default() };
                 let store = if is_ephemeral { &mut fresh } else { &mut volume };
                 let stale = store.clone();
                 spend(store, tokens);

@@ -51,6 +51,9 @@ impl Pass<'_> {
         }
         let bundle_fingerprint = &fingerprint(bundle.to_json().as_bytes());
         self.refresh_pods(bundle_fingerprint).await;
+        if agent.spec.suspend {
+            self.halt_draining_pods().await;
+        }
 
         let claim_is_pending =
             !agent.is_ephemeral() && claim.is_none_or(|claim| claim.data["status"]["phase"] != "Bound");
@@ -94,13 +97,23 @@ impl Pass<'_> {
         Outcome { obstacle: Some(obstacle), has_conflict: true, deployment: None }
     }
 
-    /// A draining pod is refreshed too, as `suspend` must reach its tasks.
+    /// The kubelet does not refresh a draining pod's mounts, so `suspend` is taken to it directly.
+    async fn halt_draining_pods(&mut self) {
+        let draining =
+            self.pods.iter().filter(|pod| pod.is_leaving && pod.is_running).filter_map(|pod| pod.address);
+        for address in draining.collect::<Vec<_>>() {
+            if self.context.scraper.halt(self.key, address).await.is_err() {
+                self.revisit_within(std::time::Duration::from_secs(2));
+            }
+        }
+    }
+
     async fn refresh_pods(&mut self, bundle_fingerprint: &str) {
         let is_behind = |pod: &PodFacts| {
             self.report(pod).is_some_and(|it| it.bundle != bundle_fingerprint || it.lacks_a_file())
         };
         let behind: Vec<String> =
-            self.pods.iter().filter(|pod| is_behind(pod)).map(|pod| pod.name.clone()).collect();
+            self.staying_pods().filter(|pod| is_behind(pod)).map(|pod| pod.name.clone()).collect();
         let pods = Api::namespaced(self.context.client.clone(), &self.key.namespace);
         if let Some(wait) = self.notes.refresher.nudge(&pods, &behind, bundle_fingerprint).await {
             self.revisit_within(wait);

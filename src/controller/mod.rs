@@ -1,5 +1,6 @@
 //! Watches resources, applies what they compile to, scrapes pods and writes status.
 
+mod allowance;
 mod apply;
 mod books;
 mod cache;

@@ -12,14 +12,15 @@ use kube::{
 use serde_json::json;
 
 use super::{
-    Context, GuardedAgent, Key, books,
+    Context, GuardedAgent, Key, allowance, books,
     converge::Findings,
     excerpt,
     health::Health,
     reconcile::Pass,
-    status::{self, Write},
+    status::{self, BUDGET_EXHAUSTED, Write},
 };
 use crate::{
+    accounting::{Amount, Charge},
     api::{API_VERSION, Agent, AgentStatus, Summary},
     compile::{self, MANAGER},
 };
@@ -69,6 +70,15 @@ impl Pass<'_> {
                         if findings.health.is_routine() { EventType::Normal } else { EventType::Warning };
                     self.announce(type_, reason, message).await;
                 }
+                match (exhaustion(&old), exhaustion(&new)) {
+                    (None, Some(message)) => {
+                        self.announce(EventType::Warning, BUDGET_EXHAUSTED, message).await
+                    }
+                    (Some(_), None) => {
+                        self.announce(EventType::Normal, "BudgetAvailable", "tasks can run again").await
+                    }
+                    _ => {}
+                }
             }
         }
         self.context.scraper.release_departed(self.key);
@@ -88,9 +98,29 @@ impl Pass<'_> {
         let usage = (!stores.is_empty()).then_some(usage);
         let generation = agent.metadata.generation;
         let suspended = agent.spec.suspend.then_some(findings.is_in_force);
+        let smallest_call =
+            self.pods.iter().find_map(|pod| self.report(pod)).map(|report| report.smallest_call);
+        let anything = Charge { tokens: 1, cost: Amount::scaled(1, 9) };
+        let capped =
+            agent.spec.budget.as_ref().filter(|budget| budget.has_period_cap() && !stores.is_empty());
+        let (budget, mut exhausted) = capped
+            .map(|budget| allowance::standing(budget, &stores, smallest_call.unwrap_or(anything), now))
+            .unzip();
+        if smallest_call.is_none() && budget == old.budget {
+            exhausted = Some(exhaustion(old).map(String::from));
+        }
+        let exhausted = exhausted.flatten();
         AgentStatus {
+            budget,
             observed_generation: generation,
-            conditions: status::conditions(&old.conditions, &findings.health, suspended, generation, now),
+            conditions: status::conditions(
+                &old.conditions,
+                &findings.health,
+                suspended,
+                exhausted.as_deref(),
+                generation,
+                now,
+            ),
             url: if findings.has_its_names { Some(compile::service_url(agent)) } else { old.url.clone() },
             summary: Some(Summary {
                 model: findings.model.clone(),
@@ -129,6 +159,14 @@ impl Pass<'_> {
     }
 }
 
+fn exhaustion(status: &AgentStatus) -> Option<&str> {
+    status
+        .conditions
+        .iter()
+        .find(|condition| condition.type_ == BUDGET_EXHAUSTED)
+        .map(|condition| &*condition.message)
+}
+
 /// A merge leaves the usage in place, which could not be read either.
 pub(super) async fn unreadable(context: &Context, agent: &GuardedAgent, error: &str) -> kube::Result<()> {
     let (key, meta) = (Key::of(agent), agent.meta());
@@ -138,7 +176,7 @@ pub(super) async fn unreadable(context: &Context, agent: &GuardedAgent, error: &
     );
     // A fixed time makes a repeated write change nothing.
     let since = meta.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0);
-    let conditions = status::conditions(&[], &health, None, meta.generation, since);
+    let conditions = status::conditions(&[], &health, None, None, meta.generation, since);
     let patch =
         Patch::Merge(json!({"status": {"observedGeneration": meta.generation, "conditions": conditions}}));
     agents(context, &key).patch_status(&key.name, &PatchParams::default(), &patch).await.map(drop)

@@ -1,12 +1,17 @@
-//! Follows an Agent's references, and compiles its bundle.
+//! Compiles an Agent's bundle from the controller's caches.
 
-use kube::runtime::reflector::ObjectRef;
+use jiff::Timestamp;
+use kube::{
+    Resource,
+    core::DeserializeGuard,
+    runtime::reflector::{ObjectRef, Store},
+};
 
-use super::{excerpt, health::Health, reconcile::Pass};
+use super::{allowance, books, excerpt, health::Health, reconcile::Pass, watches::Watches};
 use crate::{
-    api::ModelConfigSpec,
+    api::{Agent, ModelConfigSpec, ToolServerSpec},
     bundle::{Bundle, fingerprint, paths},
-    compile::{self, ChildKind},
+    compile::{self, Broken, Catalog, ChildKind, Compiled},
 };
 
 pub(super) struct Resolved {
@@ -19,45 +24,66 @@ pub(super) struct Resolved {
 }
 
 impl Pass<'_> {
-    /// Where a reference is broken, the agent keeps what it last had. So it goes on serving, and
-    /// other edits, `suspend` above all, still reach it.
     pub fn resolve(&self) -> Resolved {
-        let maps = self.context.watches.children(ChildKind::ConfigMap);
-        let map = maps.get(self.key, &compile::bundle_name(self.agent));
+        let watches = &self.context.watches;
+        let map = watches.children(ChildKind::ConfigMap).get(self.key, &compile::bundle_name(self.agent));
         let last_json = map.as_ref().and_then(|map| map.data["data"][paths::BUNDLE_FILE].as_str());
         let last: Option<Bundle> = last_json.and_then(|json| serde_json::from_str(json).ok());
+        let Compiled { mut bundle, broken } =
+            compile::bundle(self.agent, watches, &self.context.installation, last.as_ref());
 
-        let model = self.model();
-        let usable = model.as_ref().ok().or(last.as_ref().map(|last| &last.model));
-        let mut bundle = usable
-            .map(|model| compile::bundle(self.agent, model, self.context.installation.controller_subject()));
+        let reports = || self.staying_pods().filter_map(|pod| self.report(pod));
         if let (Some(bundle), Some(last), Some(json)) = (&mut bundle, &last, last_json) {
             let served = fingerprint(json.as_bytes());
-            let mut reports = self.staying_pods().filter_map(|pod| self.report(pod));
-            let has_loaded = reports.any(|report| report.bundle == served && !report.lacks_a_file());
-            compile::keep_standby(bundle, last, has_loaded);
+            compile::keep_standby(
+                bundle,
+                last,
+                reports().any(|report| report.bundle == served && !report.lacks_a_file()),
+            );
         }
-        Resolved { bundle, last, trouble: model.err() }
+        if let Some(bundle) = bundle.as_mut().filter(|bundle| bundle.budget.has_period_cap()) {
+            let known = self.agent.status.as_ref().map_or(&[][..], |status| &status.stores);
+            let (stores, _) = books::project(known, None, &self.scraped.totals, None, Timestamp::now());
+            // While the pod of an ephemeral store is being replaced, the next store is not known yet.
+            let open =
+                self.staying_pods().filter(|pod| !pod.has_ephemeral_store).find_map(|pod| self.report(pod));
+            bundle.handover = allowance::handover(
+                &stores,
+                open.map(|report| &*report.store_id),
+                last.as_ref().and_then(|last| last.handover.as_ref()),
+            );
+        }
+        let trouble = broken.into_iter().next().map(|Broken { reason, message, is_lasting, .. }| {
+            let message = excerpt(&message, 900);
+            if is_lasting { Health::stalled(reason, message) } else { Health::reconciling(reason, message) }
+        });
+        Resolved { bundle, last, trouble }
+    }
+}
+
+fn find<K, T>(
+    store: &Store<DeserializeGuard<K>>,
+    namespace: &str,
+    name: &str,
+    take: impl Fn(&K) -> T,
+) -> Option<Result<T, String>>
+where
+    K: Resource<DynamicType = ()> + Clone,
+{
+    let found = store.get(&ObjectRef::new(name).within(namespace))?;
+    Some(found.0.as_ref().map(take).map_err(|invalid| invalid.error.clone()))
+}
+
+impl Catalog for Watches {
+    fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {
+        find(&self.models, namespace, name, |model| model.spec.clone())
     }
 
-    fn model(&self) -> Result<ModelConfigSpec, Health> {
-        let (name, namespace) = (&self.agent.spec.model_config, &self.key.namespace);
-        let found = self.context.watches.models.get(&ObjectRef::new(name).within(namespace));
-        match found.as_deref().map(|found| &found.0) {
-            Some(Ok(model)) => Ok(model.spec.clone()),
-            Some(Err(invalid)) => Err(Health::stalled(
-                "ModelConfigInvalid",
-                format!(
-                    "ModelConfig \"{name}\" cannot be read; correct it: {}",
-                    excerpt(&invalid.error, 500)
-                ),
-            )),
-            None => Err(Health::reconciling(
-                "ModelConfigNotFound",
-                format!(
-                    "ModelConfig \"{name}\" does not exist; create it in namespace {namespace}, or change spec.modelConfig"
-                ),
-            )),
-        }
+    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>> {
+        find(&self.tool_servers, namespace, name, |server| server.spec.clone())
+    }
+
+    fn agent(&self, namespace: &str, name: &str) -> Option<Agent> {
+        find(&self.agents, namespace, name, Agent::clone)?.ok()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Key, Trigger, excerpt, lock, pods::PodFacts};
 use crate::{
     api::StoreTotals,
-    bundle::{Audience, PORT, REPORT_PATH, Report},
+    bundle::{Audience, HALT_PATH, PORT, REPORT_PATH, Report},
     compile::Installation,
     http::{self, Events, Trust, retry::backoff},
 };
@@ -118,6 +118,14 @@ impl Scraper {
         scraped
     }
 
+    /// Tells a pod to cancel its running tasks.
+    pub async fn halt(&self, agent: &Key, pod: IpAddr) -> anyhow::Result<()> {
+        let request = self.connector.http.post(format!("http://{}{HALT_PATH}", SocketAddr::new(pod, PORT)));
+        let token = self.connector.mint_token(agent).await?;
+        request.bearer_auth(token).timeout(Duration::from_secs(1)).send().await?.error_for_status()?;
+        Ok(())
+    }
+
     /// Status now holds all that departed pods said.
     pub fn release_departed(&self, agent: &Key) {
         if let Some(scrapes) = lock(&self.scrapes).get_mut(agent) {
@@ -181,6 +189,7 @@ impl Connector {
                 id: report.store_id.clone(),
                 ephemeral: target.ephemeral,
                 usage: report.totals.clone(),
+                charged: report.charged,
             };
             *lock(&target.heard) = Heard { reading: Reading::Report(Arc::new(report)), totals: Some(totals) };
             self.trigger.pull(&target.agent);

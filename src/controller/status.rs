@@ -8,14 +8,18 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use super::health::{Health, Phase};
 use crate::api::AgentStatus;
 
+pub(super) const BUDGET_EXHAUSTED: &str = "BudgetExhausted";
+
 /// Each write reaches etcd and every watcher.
 const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// `suspended` is `None` unless the Agent asks for suspension, and then says whether it holds.
+/// `exhausted` says which budget is spent, if one is.
 pub(super) fn conditions(
     previous: &[Condition],
     health: &Health,
     suspended: Option<bool>,
+    exhausted: Option<&str>,
     generation: Option<i64>,
     now: Timestamp,
 ) -> Vec<Condition> {
@@ -42,6 +46,7 @@ pub(super) fn conditions(
         true => condition("Suspended", true, "Suspended", "no task can run"),
         false => condition("Suspended", false, "Pending", "a pod has not confirmed the suspension yet"),
     }));
+    conditions.extend(exhausted.map(|message| condition(BUDGET_EXHAUSTED, true, BUDGET_EXHAUSTED, message)));
     conditions
 }
 
@@ -80,7 +85,7 @@ mod tests {
         let busier = AgentStatus { usage: Some(Totals::default()), ..old.clone() };
         let health = Health::stalled("Why", "because");
         let broken = AgentStatus {
-            conditions: conditions(&[], &health, None, None, Timestamp::UNIX_EPOCH),
+            conditions: conditions(&[], &health, None, None, None, Timestamp::UNIX_EPOCH),
             ..busier.clone()
         };
         let seconds = |seconds| Some(Duration::from_secs(seconds));

@@ -1,6 +1,10 @@
 //! Everything that the controller watches, and which Agents each change concerns.
 
-use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt::Debug,
+    sync::Arc,
+};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use k8s_openapi::api::{core::v1::Pod, storage::v1::StorageClass};
@@ -10,7 +14,7 @@ use kube::{
     core::DeserializeGuard,
     runtime::{
         WatchStreamExt,
-        reflector::{self, Store},
+        reflector::{self, ObjectRef, Store},
         watcher::{self, Event, watcher},
     },
 };
@@ -19,13 +23,14 @@ use tokio::sync::watch;
 
 use super::{GuardedAgent, Key, Trigger, cache::Cache, pods::PodFacts};
 use crate::{
-    api::ModelConfig,
+    api::{Agent, ModelConfig, ToolServer},
     compile::{AGENT_LABEL, ChildKind, MANAGED_BY_LABEL, MANAGER},
 };
 
 pub(super) struct Watches {
     pub agents: Store<GuardedAgent>,
     pub models: Store<DeserializeGuard<ModelConfig>>,
+    pub tool_servers: Store<DeserializeGuard<ToolServer>>,
     pub storage_classes: Store<StorageClass>,
     pub pods: Arc<Cache<PodFacts>>,
     children: BTreeMap<ChildKind, Arc<Cache<DynamicObject>>>,
@@ -47,27 +52,28 @@ impl Watches {
             // A relist may have dropped Agents, whose notes must go too.
             let mut concerned =
                 if matches!(event, Event::InitDone) { keys(&known, |_| true) } else { Vec::new() };
+            let has_new_spec = match &event {
+                Event::Apply(agent) => known
+                    .get(&ObjectRef::from_obj(agent))
+                    .is_none_or(|old| old.meta().generation != agent.meta().generation),
+                _ => true,
+            };
             writer.apply_watcher_event(&event);
-            concerned.extend(affected(&event, &known, |agent| vec![Key::of(agent)]));
+            concerned.extend(affected(&event, &known, |agent| {
+                if has_new_spec { with_ancestors(&known, Key::of(agent)) } else { vec![Key::of(agent)] }
+            }));
             concerned
         });
 
-        let (models, mut writer) = reflector::store::<DeserializeGuard<ModelConfig>>();
-        let known = agents.clone();
-        feeds.add(Api::all(client.clone()), everything(), move |event| {
-            writer.apply_watcher_event(&event);
-            affected(&event, &known, |model| {
-                let Key { namespace, name } = Key::of(model);
-                keys(&known, |agent| agent.namespace_name() == namespace && agent.spec.model_config.0 == name)
-            })
+        let models = feeds.reflect(client, &agents, |agent, model: &Key| {
+            agent.namespace_name() == model.namespace && agent.spec.model_config.0 == model.name
         });
-
-        let (storage_classes, mut writer) = reflector::store::<StorageClass>();
-        let known = agents.clone();
-        feeds.add(Api::all(client.clone()), everything(), move |event| {
-            writer.apply_watcher_event(&event);
-            affected(&event, &known, |_| keys(&known, |_| true))
+        let tool_servers = feeds.reflect(client, &agents, |agent, server: &Key| {
+            let mut references = agent.spec.tools.iter().filter_map(|tool| tool.server.as_ref());
+            agent.namespace_name() == server.namespace
+                && references.any(|reference| reference.name.0 == server.name)
         });
+        let storage_classes = feeds.reflect(client, &agents, |_, _| true);
 
         let pods = Cache::new();
         let cache = pods.clone();
@@ -78,8 +84,15 @@ impl Watches {
             let api = Api::<DynamicObject>::all_with(client.clone(), &kind.resource());
             feeds.add(api, ours(), move |event| cache.update(event, |object| object));
         }
-        let watches =
-            Self { agents, models, storage_classes, pods, children, unsynced: feeds.unsynced.subscribe() };
+        let watches = Self {
+            agents,
+            models,
+            tool_servers,
+            storage_classes,
+            pods,
+            children,
+            unsynced: feeds.unsynced.subscribe(),
+        };
         (watches, futures::future::select_all(feeds.running).map(drop))
     }
 
@@ -100,6 +113,27 @@ struct Feeds {
 }
 
 impl Feeds {
+    /// Keeps every object of a kind. A change to one concerns the Agents that `uses` says use it.
+    fn reflect<K>(
+        &mut self,
+        client: &Client,
+        agents: &Store<GuardedAgent>,
+        uses: fn(&Agent, &Key) -> bool,
+    ) -> Store<K>
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+    {
+        let ((store, mut writer), agents) = (reflector::store::<K>(), agents.clone());
+        self.add(Api::all(client.clone()), watcher::Config::default(), move |event| {
+            writer.apply_watcher_event(&event);
+            affected(&event, &agents, |object| {
+                let key = Key::of(object);
+                keys(&agents, |agent| uses(agent, &key))
+            })
+        });
+        store
+    }
+
     fn add<K>(
         &mut self,
         api: Api<K>,
@@ -141,7 +175,23 @@ fn affected<K>(
     }
 }
 
-fn keys(agents: &Store<GuardedAgent>, wanted: impl Fn(&crate::api::Agent) -> bool) -> Vec<Key> {
+/// The Agent and all that delegate to it, however indirectly: its spec may make or break their cycle.
+fn with_ancestors(agents: &Store<GuardedAgent>, agent: Key) -> Vec<Key> {
+    let mut found = HashSet::from([agent]);
+    loop {
+        let before = found.len();
+        let is_found = |(namespace, name): (&str, &str)| {
+            found.contains(&Key { namespace: namespace.into(), name: name.into() })
+        };
+        let parents = keys(agents, |agent| agent.delegates().any(is_found));
+        found.extend(parents);
+        if found.len() == before {
+            return found.into_iter().collect();
+        }
+    }
+}
+
+fn keys(agents: &Store<GuardedAgent>, wanted: impl Fn(&Agent) -> bool) -> Vec<Key> {
     agents
         .state_filter(|agent| agent.0.as_ref().is_ok_and(&wanted))
         .iter()

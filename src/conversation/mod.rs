@@ -1,29 +1,68 @@
 //! What a model is shown, in no provider's shape.
 
+mod estimate;
+mod window;
+
+pub use estimate::{Measured, estimate_input, estimate_text, truncate};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+pub use window::fit;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "role", rename_all = "camelCase")]
 pub enum Message {
-    User { text: String },
-    Assistant { text: String },
+    User {
+        text: String,
+    },
+    Assistant {
+        text: String,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        calls: Vec<ToolCall>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        measured: Option<Measured>,
+    },
+    Tool(ToolResult),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    pub arguments: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ToolResult {
+    pub call_id: String,
+    pub name: String,
+    pub text: String,
+    pub is_error: bool,
+}
+
+/// A tool, as a model is told of it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ToolDefinition {
+    pub name: String,
+    pub description: String,
+    pub parameters: Value,
 }
 
 impl Message {
-    pub fn text(&self) -> &str {
-        match self {
-            Self::User { text } | Self::Assistant { text } => text,
-        }
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self::Assistant { text: text.into(), calls: Vec::new(), measured: None }
     }
 }
 
-/// What a turn leaves for the next one.
+/// What an ended task leaves for the next one, valid for every provider.
 ///
-/// An unanswered question is left out: chat templates demand that roles alternate, and a
-/// question that the provider refused would otherwise fail every later turn too.
-pub fn exchange(question: &str, answer: &str) -> Vec<Message> {
-    if answer.trim().is_empty() {
-        return Vec::new();
+/// An unanswered question is left out: chat templates demand that roles alternate, and a question
+/// that the provider refused would otherwise fail every later turn too.
+pub fn close(mut messages: Vec<Message>) -> Vec<Message> {
+    match messages.last() {
+        Some(Message::User { .. }) => messages.clear(),
+        Some(Message::Tool(_)) => messages.push(Message::assistant("[The task stopped here.]")),
+        Some(Message::Assistant { .. }) | None => {}
     }
-    vec![Message::User { text: question.into() }, Message::Assistant { text: answer.into() }]
+    messages
 }

@@ -12,6 +12,8 @@ use sse_stream::{Sse, SseByteStream};
 
 use super::root_cause;
 
+const BODY_END_WAIT: Duration = Duration::from_millis(20);
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum EventError {
     #[error("the connection broke: {0}")]
@@ -45,6 +47,11 @@ impl Events {
             Ok(chunk.map(|chunk| (chunk, (response, counter))))
         });
         Self { stream: SseByteStream::new(chunks).boxed(), bytes_since_event }
+    }
+
+    /// Awaits the end of a body whose last event has been read, so that its connection is used again.
+    pub async fn finish(&mut self) {
+        let _ = tokio::time::timeout(BODY_END_WAIT, self.next()).await;
     }
 
     /// `None` is the body's orderly end. Safe to cancel.

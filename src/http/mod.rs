@@ -1,12 +1,14 @@
 //! The one outbound HTTP client: TLS, retries and event streams.
 
+mod credentials;
 mod events;
 pub mod retry;
 
 use std::time::Duration;
 
+pub use credentials::{Credentials, SecretKeys, Secrets};
 pub use events::{EventError, Events};
-use reqwest::{Certificate, Client, ClientBuilder, Response, redirect::Policy};
+use reqwest::{Certificate, Client, ClientBuilder, Response, Url, header::HeaderMap, redirect::Policy};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -29,9 +31,16 @@ impl<'a> Trust<'a> {
     }
 }
 
-/// A client that obeys `HTTPS_PROXY` and its relatives.
-pub fn client(trust: Trust) -> anyhow::Result<Client> {
-    Ok(builder(trust)?.build()?)
+/// A client for `url` that obeys `HTTPS_PROXY` and its relatives, unless `url` is a Service's or on
+/// this machine.
+pub fn client(url: &str, trust: Trust, headers: HeaderMap) -> anyhow::Result<Client> {
+    let builder = builder(trust)?.default_headers(headers);
+    let is_near = |host: &str| {
+        matches!(host, "127.0.0.1" | "localhost")
+            || host.ends_with(".svc")
+            || host.ends_with(".svc.cluster.local")
+    };
+    Ok(if Url::parse(url)?.host_str().is_some_and(is_near) { builder.no_proxy() } else { builder }.build()?)
 }
 
 /// A client for addresses inside the cluster or this machine, which no proxy could reach.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use reqwest::header::CONTENT_TYPE;
 use tokio::time::timeout;
 
-use super::{Decoder, Failure, Model, Reply, Retry, Stop};
+use super::{Decoder, Failure, Model, RawCall, Reply, Retry, Stop};
 use crate::{
     accounting::Bill,
     http::{self, Events},
@@ -15,8 +15,6 @@ const EVENT_BYTES_MAX: usize = 4 << 20;
 const ANSWER_BYTES_MAX: usize = 16 << 20;
 const ERROR_BYTES_MAX: usize = 64 << 10;
 const MODEL_NAME_BYTES_MAX: usize = 256;
-/// How long the end of a body is awaited after its closing event, so that the connection is reused.
-const BODY_END_WAIT: Duration = Duration::from_millis(20);
 
 /// How an attempt ended.
 pub type Response = Result<Stop, Failure>;
@@ -36,13 +34,7 @@ impl<'a> Attempt<'a> {
         Self { model, body, decoder, reply: Reply::default(), events: None, may_be_billed: false }
     }
 
-    /// A cautious guess at the input, for a call that never reports: tokenizers spend at least a
-    /// byte on a token, and nearly always more than two.
-    pub fn estimated_input_tokens(&self) -> u64 {
-        self.body.len() as u64 / 2
-    }
-
-    /// Sends the request and reads the response to its end. If this future is dropped, `bill` still
+    /// Sends the request and reads the response to its end. If this future is dropped, `finish` still
     /// tells the truth.
     pub async fn run(&mut self, on_text: impl FnMut(&str)) -> Response {
         let limit = self.model.spec.timeout;
@@ -53,7 +45,8 @@ impl<'a> Attempt<'a> {
         let outcome = read.await.unwrap_or_else(|_| {
             Err(Failure::lasting(format!("the call took longer than the ModelConfig's timeout of {limit}")))
         });
-        judge(outcome, self.reply.stop.clone()).map_err(|failure| failure.fit_to_show(&self.model.secrets))
+        judge(outcome, self.reply.stop.clone())
+            .map_err(|failure| failure.fit_to_show(&self.model.credentials))
     }
 
     /// After `run` was dropped: if the model had already stopped, its usage is about to arrive.
@@ -63,18 +56,16 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub fn bill(self) -> Bill {
-        if !self.may_be_billed {
-            return Bill::Free;
-        }
+    pub fn finish(self) -> (Bill, Vec<RawCall>) {
         let mut reported = self.decoder.usage();
         reported.model = self.reply.model.filter(|name| name.len() <= MODEL_NAME_BYTES_MAX);
-        Bill::Due(reported)
+        let bill = if self.may_be_billed { Bill::Due(reported) } else { Bill::Free };
+        (bill, self.reply.calls.into_iter().map(|(_, call)| call).collect())
     }
 
     async fn send(&mut self) -> Result<(), Failure> {
-        let Model { client, url, headers, spec, adapter, .. } = self.model;
-        let request = client.post(url.clone()).headers(headers.clone()).body(std::mem::take(&mut self.body));
+        let Model { client, url, spec, adapter, .. } = self.model;
+        let request = client.post(url.clone()).body(std::mem::take(&mut self.body));
         self.may_be_billed = true;
         let response = match timeout(spec.idle_timeout.0, request.send()).await {
             Ok(Ok(response)) => response,
@@ -96,6 +87,12 @@ impl<'a> Attempt<'a> {
             let body = timeout(spec.idle_timeout.0, http::body_start(response, ERROR_BYTES_MAX)).await;
             let body = String::from_utf8_lossy(&body.unwrap_or_default()).into_owned();
             let mut failure = Failure::refused(status, &headers, &body);
+            if status == reqwest::StatusCode::NOT_FOUND {
+                failure.message.insert_str(
+                    0,
+                    &format!("check the ModelConfig's model and baseUrl: at {}, ", url.path()),
+                );
+            }
             if status.is_client_error() && adapter.learn(&body) {
                 failure.retry = Retry::Reworded;
             }
@@ -113,7 +110,6 @@ impl<'a> Attempt<'a> {
 
     async fn read(&mut self, mut on_text: impl FnMut(&str)) -> Result<(), Failure> {
         let Some(events) = &mut self.events else { return Ok(()) };
-        let mut answer_bytes = 0;
         while !self.reply.closed {
             let Some(data) = events.next().await? else {
                 return if self.decoder.may_end() {
@@ -123,19 +119,16 @@ impl<'a> Attempt<'a> {
                 };
             };
             let decoded = self.decoder.event(&data, &mut self.reply);
+            if self.reply.bytes > ANSWER_BYTES_MAX {
+                return Err(Failure::lasting(format!("the answer is longer than {ANSWER_BYTES_MAX} bytes")));
+            }
             if !self.reply.fresh_text.is_empty() {
-                answer_bytes += self.reply.fresh_text.len();
-                if answer_bytes > ANSWER_BYTES_MAX {
-                    return Err(Failure::lasting(format!(
-                        "the answer is longer than {ANSWER_BYTES_MAX} bytes"
-                    )));
-                }
                 on_text(&self.reply.fresh_text);
                 self.reply.fresh_text.clear();
             }
             decoded?;
         }
-        let _ = timeout(BODY_END_WAIT, events.next()).await;
+        events.finish().await;
         Ok(())
     }
 }

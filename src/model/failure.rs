@@ -3,7 +3,7 @@ use std::time::{Duration, SystemTime};
 use reqwest::{StatusCode, header::HeaderMap};
 use serde_json::Value;
 
-use crate::http::{EventError, retry};
+use crate::http::{Credentials, EventError, retry};
 
 const MESSAGE_CHARS_MAX: usize = 600;
 
@@ -84,13 +84,8 @@ impl Failure {
         Self { message, retry: if hopeless { Retry::Never } else { retry }, is_context_overflow }
     }
 
-    /// Providers quote the credentials that they refuse, and callers read this message.
-    pub(super) fn fit_to_show(mut self, secrets: &[String]) -> Self {
-        for secret in secrets {
-            // Gateways may quote only the token of a `Bearer TOKEN` header.
-            let token = secret.rsplit(' ').next().unwrap_or(secret);
-            self.message = self.message.replace(token, "[redacted]");
-        }
+    pub(super) fn fit_to_show(mut self, credentials: &Credentials) -> Self {
+        self.message = credentials.redact(self.message);
         self.message = self.message.chars().take(MESSAGE_CHARS_MAX).collect();
         self
     }

@@ -6,13 +6,13 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Adapter, Decoder, Failure, Reply, Request, Stop, counts::Counts, endpoint};
+use super::{Adapter, Decoder, Failure, RawCall, Reply, Request, Stop, counts::Counts, endpoint};
 use crate::{
     accounting::{Amount, Cost, CostSource, Reported, Tokens},
     api::ModelConfigSpec,
-    conversation::Message,
+    conversation::{Message, ToolCall, ToolDefinition},
 };
 
 const DEFAULT_BASE_URL: &str = "https://api.openai.com/v1";
@@ -35,6 +35,8 @@ impl OpenAiChat {
 #[derive(Serialize)]
 struct Body<'a> {
     model: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tools: Vec<WireTool<'a>>,
     messages: Vec<WireMessage<'a>>,
     stream: bool,
     stream_options: StreamOptions,
@@ -54,9 +56,44 @@ struct StreamOptions {
 }
 
 #[derive(Serialize)]
-struct WireMessage<'a> {
-    role: &'static str,
-    content: &'a str,
+#[serde(tag = "type", rename = "function")]
+struct WireTool<'a> {
+    function: &'a ToolDefinition,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "role", rename_all = "lowercase")]
+enum WireMessage<'a> {
+    System {
+        content: &'a str,
+    },
+    User {
+        content: &'a str,
+    },
+    Assistant {
+        content: Option<&'a str>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        tool_calls: Vec<Value>,
+    },
+    Tool {
+        tool_call_id: &'a str,
+        content: &'a str,
+    },
+}
+
+fn wire_message(message: &Message) -> WireMessage<'_> {
+    let wire_call = |call: &ToolCall| {
+        let arguments = serde_json::to_string(&call.arguments).unwrap_or_default();
+        json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}})
+    };
+    match message {
+        Message::User { text } => WireMessage::User { content: text },
+        Message::Tool(result) => WireMessage::Tool { tool_call_id: &result.call_id, content: &result.text },
+        Message::Assistant { text, calls, .. } => WireMessage::Assistant {
+            content: Some(text.as_str()).filter(|text| !text.is_empty()),
+            tool_calls: calls.iter().map(wire_call).collect(),
+        },
+    }
 }
 
 impl Adapter for OpenAiChat {
@@ -69,14 +106,12 @@ impl Adapter for OpenAiChat {
     }
 
     fn body(&self, spec: &ModelConfigSpec, request: &Request) -> Vec<u8> {
-        let mut messages = vec![WireMessage { role: "system", content: request.system }];
-        messages.extend(request.messages.iter().map(|message| match message {
-            Message::User { text } => WireMessage { role: "user", content: text },
-            Message::Assistant { text } => WireMessage { role: "assistant", content: text },
-        }));
+        let mut messages = vec![WireMessage::System { content: request.system }];
+        messages.extend(request.messages.iter().map(wire_message));
         let new_name = self.uses_new_limit_name.load(Relaxed);
         let body = Body {
             model: &spec.model,
+            tools: request.tools.iter().map(|function| WireTool { function }).collect(),
             messages,
             stream: true,
             stream_options: StreamOptions { include_usage: true },
@@ -90,6 +125,10 @@ impl Adapter for OpenAiChat {
 
     fn decoder(&self) -> Box<dyn Decoder> {
         Box::<ChatDecoder>::default()
+    }
+
+    fn tool_prompt_tokens(&self) -> u64 {
+        200
     }
 
     fn learn(&self, refusal: &str) -> bool {
@@ -126,6 +165,32 @@ struct Choice {
 struct Delta {
     content: Option<String>,
     refusal: Option<String>,
+    tool_calls: Option<Vec<CallDelta>>,
+}
+
+#[derive(Deserialize)]
+struct CallDelta {
+    index: Option<u64>,
+    id: Option<String>,
+    function: Option<FunctionDelta>,
+}
+
+#[derive(Default, Deserialize)]
+struct FunctionDelta {
+    name: Option<String>,
+    arguments: Option<Value>,
+}
+
+impl From<CallDelta> for RawCall {
+    fn from(delta: CallDelta) -> Self {
+        let function = delta.function.unwrap_or_default();
+        let arguments = match function.arguments {
+            Some(Value::String(text)) => text,
+            // Some servers send the object itself.
+            other => other.map(|object| object.to_string()).unwrap_or_default(),
+        };
+        Self { id: delta.id.unwrap_or_default(), name: function.name.unwrap_or_default(), arguments }
+    }
 }
 
 #[derive(Default)]
@@ -151,8 +216,13 @@ impl Decoder for ChatDecoder {
         if let Some(choice) = chunk.choices.into_iter().flatten().next() {
             let delta = choice.delta.unwrap_or_default();
             self.refused |= delta.refusal.as_ref().is_some_and(|refusal| !refusal.is_empty());
-            reply.fresh_text.extend(delta.content.into_iter().chain(delta.refusal));
-            self.usage_is_current &= reply.fresh_text.is_empty();
+            let bytes_before = reply.bytes;
+            reply.write(delta.content);
+            reply.write(delta.refusal);
+            for call in delta.tool_calls.into_iter().flatten() {
+                reply.write_call(call.index, call.into())?;
+            }
+            self.usage_is_current &= reply.bytes == bytes_before;
             if let Some(reason) = choice.finish_reason.filter(|reason| !reason.is_empty()) {
                 reply.stopped(if self.refused { Stop::Refused } else { stop(reason) });
             }
@@ -205,6 +275,7 @@ impl Decoder for ChatDecoder {
 fn stop(reason: String) -> Stop {
     match reason.as_str() {
         "stop" => Stop::Finished,
+        "tool_calls" | "function_call" => Stop::ToolUse,
         "length" => Stop::OutputLimit,
         "content_filter" => Stop::Refused,
         _ => Stop::Other(reason),

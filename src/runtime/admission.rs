@@ -1,10 +1,19 @@
 //! Refuses what cannot be served, before anything is stored or spent.
 
-use crate::a2a::{self, Error, ErrorKind, Message, Part, Role, SendRequest, Task, extensions};
+use crate::a2a::{
+    self, Error, ErrorKind, Message, Part, Role, SendRequest, Task, TaskState, budget::Budget, extensions,
+};
 
 const ID_BYTES_MAX: usize = 256;
 
-pub(super) fn check(request: &SendRequest) -> Result<(), Error> {
+/// What a request's metadata says.
+pub(super) struct Terms {
+    pub budget: Option<Budget>,
+    pub depth: u64,
+    pub on_behalf_of: Option<String>,
+}
+
+pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
     let SendRequest { message, configuration, metadata } = request;
     let invalid = |problem: &str| Err(ErrorKind::InvalidParams.because(format!("invalid params: {problem}")));
     if message.message_id.is_empty() {
@@ -21,7 +30,10 @@ pub(super) fn check(request: &SendRequest) -> Result<(), Error> {
     for (index, part) in message.parts.iter().enumerate() {
         check_part(index, part)?;
     }
-    if message.parts.iter().filter_map(|part| part.text.as_ref()).all(|text| text.trim().is_empty()) {
+    // The reply to a pause may be all in its metadata.
+    if message.task_id.is_empty()
+        && message.parts.iter().filter_map(|part| part.text.as_ref()).all(|text| text.trim().is_empty())
+    {
         return invalid("message.parts holds no text");
     }
 
@@ -35,11 +47,17 @@ pub(super) fn check(request: &SendRequest) -> Result<(), Error> {
     if configuration.task_push_notification_config.is_some() {
         return Err(ErrorKind::PushNotificationNotSupported.because("this agent sends no push notifications"));
     }
-    // Ignoring a budget would let the caller believe that it holds.
-    if [metadata, &message.metadata].iter().any(|metadata| metadata.contains_key(extensions::BUDGET)) {
-        return Err(ErrorKind::UnsupportedOperation.because("this agent cannot enforce a budget"));
-    }
-    Ok(())
+    // Some clients can set only the message's metadata, and a budget there must not be ignored.
+    let budget = match Budget::read(metadata)? {
+        None => Budget::read(&message.metadata)?,
+        budget => budget,
+    };
+    let origin = metadata.get(extensions::ON_BEHALF_OF).and_then(|name| name.as_str());
+    Ok(Terms {
+        budget,
+        depth: metadata.get(extensions::DEPTH).and_then(|depth| depth.as_f64()).unwrap_or(0.0) as u64,
+        on_behalf_of: origin.map(|name| format!("{name:.ID_BYTES_MAX$}")),
+    })
 }
 
 fn check_part(index: usize, part: &Part) -> Result<(), Error> {
@@ -57,12 +75,16 @@ fn check_part(index: usize, part: &Part) -> Result<(), Error> {
     Ok(())
 }
 
-/// Why a message cannot go to an existing task.
-pub(super) fn refuse_continuation(task: &Task, message: &Message) -> Error {
+/// Only a paused task takes a message.
+pub(super) fn check_continuation(task: &Task, message: &Message) -> Result<(), Error> {
     if !message.context_id.is_empty() && message.context_id != task.context_id {
-        return ErrorKind::InvalidParams.because("invalid params: message.contextId is not the task's");
+        return Err(ErrorKind::InvalidParams.because("invalid params: message.contextId is not the task's"));
     }
-    let state = task.status.state.word();
-    ErrorKind::UnsupportedOperation
-        .because(format!("the task is {state} and takes no message; send its contextId alone to go on"))
+    match task.status.state {
+        TaskState::InputRequired => Ok(()),
+        state => Err(ErrorKind::UnsupportedOperation.because(format!(
+            "the task is {} and takes no message; send its contextId alone to go on",
+            state.word()
+        ))),
+    }
 }

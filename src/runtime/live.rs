@@ -1,12 +1,15 @@
-//! A running task in memory. Its answer is held once and each reader has a cursor into it, so a
-//! slow reader costs nothing and holds nobody up.
+//! A running turn in memory. What it has said is held once and each reader has a cursor into it, so
+//! a slow reader costs nothing and holds nobody up.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use tokio::sync::watch;
 
 use crate::{
-    a2a::{Artifact, ArtifactUpdate, Error, ErrorKind, Event, Part, Task, TaskState},
+    a2a::{
+        Artifact, ArtifactUpdate, Error, ErrorKind, Event, Message, Part, StatusUpdate, Task, TaskState,
+        TaskStatus, text_of,
+    },
     store::StoredTask,
 };
 
@@ -21,50 +24,70 @@ pub(super) enum Halt {
     Shutdown,
 }
 
+enum Item {
+    /// A chunk of the answer.
+    Text(Range<usize>),
+    Activity(Box<TaskStatus>),
+}
+
 #[derive(Default)]
 struct Progress {
     answer: String,
-    /// Where each streamed chunk of the answer ends.
-    chunk_ends: Vec<usize>,
+    items: Vec<Item>,
     /// Set once the ending is durable, or known to be lost.
     ending: Option<Result<Task, Error>>,
 }
 
 pub(super) struct Live {
+    /// The task as the turn found it, without its answer.
     pub started: StoredTask,
     progress: watch::Sender<Progress>,
     halt: watch::Sender<Option<Halt>>,
 }
 
-pub(super) fn answer_artifact(text: &str) -> Artifact {
+fn answer_artifact(text: &str) -> Artifact {
     Artifact { artifact_id: "answer".into(), parts: vec![Part::text(text)] }
 }
 
 impl Live {
-    pub fn new(started: StoredTask) -> Arc<Self> {
-        Arc::new(Self { started, progress: watch::Sender::default(), halt: watch::Sender::default() })
+    pub fn new(mut started: StoredTask) -> Arc<Self> {
+        let answer = started.task.artifacts.drain(..).map(|artifact| text_of(&artifact.parts, "")).collect();
+        let progress = watch::Sender::new(Progress { answer, ..Progress::default() });
+        Arc::new(Self { started, progress, halt: watch::Sender::default() })
     }
 
-    pub fn append(&self, text: &str) {
+    /// Each model call's text starts a new paragraph.
+    pub fn append(&self, text: &str, starts_call: bool) {
         self.progress.send_modify(|progress| {
+            let start = progress.answer.len();
+            if starts_call && start > 0 {
+                progress.answer.push_str("\n\n");
+            }
             progress.answer.push_str(text);
-            progress.chunk_ends.push(progress.answer.len());
+            progress.items.push(Item::Text(start..progress.answer.len()));
         });
     }
 
-    pub fn has_answer(&self) -> bool {
-        !self.progress.borrow().answer.is_empty()
+    pub fn show(&self, parts: Vec<Part>) {
+        let status = TaskStatus {
+            state: TaskState::Working,
+            message: Some(self.started.task.message(parts)),
+            timestamp: super::now(),
+        };
+        self.progress.send_modify(|progress| progress.items.push(Item::Activity(Box::new(status))));
     }
 
-    pub fn with_answer<T>(&self, read: impl FnOnce(&str) -> T) -> T {
-        read(&self.progress.borrow().answer)
+    /// The task as it stands.
+    pub fn snapshot(&self) -> Task {
+        let progress = self.progress.borrow();
+        self.task_with(&progress.answer, &progress.items)
     }
 
     pub fn end(&self, task: Task) {
         self.progress.send_modify(|progress| progress.ending = Some(Ok(task)));
     }
 
-    /// Releases the readers of a task that has no stored ending. Does nothing after `end`.
+    /// Releases the readers of a turn that has no stored ending. Does nothing after `end`.
     pub fn abandon(&self) {
         self.progress.send_if_modified(|progress| {
             let lost = progress.ending.is_none();
@@ -80,6 +103,10 @@ impl Live {
         self.halt.send_modify(|current| *current = current.or(Some(halt)));
     }
 
+    pub fn pending_halt(&self) -> Option<Halt> {
+        *self.halt.borrow()
+    }
+
     pub async fn halted(&self) -> Halt {
         let halt = self.halt.subscribe().wait_for(Option::is_some).await.map(|halt| *halt);
         halt.ok().flatten().unwrap_or(Halt::Shutdown)
@@ -87,25 +114,48 @@ impl Live {
 
     /// The task as it stands, and its events from that same moment on.
     pub fn subscribe(self: &Arc<Self>) -> Subscription {
+        self.subscribe_from(usize::MAX)
+    }
+
+    /// For the turn's own caller, before anything has been written.
+    pub fn subscribe_from_start(self: &Arc<Self>) -> Subscription {
+        self.subscribe_from(0)
+    }
+
+    fn subscribe_from(self: &Arc<Self>, item: usize) -> Subscription {
         let receiver = self.progress.subscribe();
         let progress = receiver.borrow();
-        let mut snapshot = self.started.task.clone();
-        snapshot.artifacts.extend((!progress.answer.is_empty()).then(|| answer_artifact(&progress.answer)));
-        let next_chunk = progress.chunk_ends.len();
+        let next_item = item.min(progress.items.len());
+        let snapshot = self.task_with(&progress.answer, &progress.items[..next_item]);
         drop(progress);
-        Subscription { snapshot, live: self.clone(), receiver, next_chunk, is_over: false }
+        Subscription { snapshot, source: Some((self.clone(), receiver)), next_item }
+    }
+
+    fn task_with(&self, answer: &str, items: &[Item]) -> Task {
+        let mut task = self.started.task.clone();
+        task.artifacts.extend((!answer.is_empty()).then(|| answer_artifact(answer)));
+        let activity = |item: &Item| -> Option<Message> {
+            let Item::Activity(status) = item else { return None };
+            status.message.clone()
+        };
+        task.history.extend(items.iter().filter_map(activity));
+        task
     }
 }
 
 pub struct Subscription {
     snapshot: Task,
-    live: Arc<Live>,
-    receiver: watch::Receiver<Progress>,
-    next_chunk: usize,
-    is_over: bool,
+    /// `None` once there is nothing more to come.
+    source: Option<(Arc<Live>, watch::Receiver<Progress>)>,
+    next_item: usize,
 }
 
 impl Subscription {
+    /// A paused task has no events until its caller answers.
+    pub(super) fn to_paused(snapshot: Task) -> Self {
+        Self { snapshot, source: None, next_item: 0 }
+    }
+
     /// The task at the moment of subscribing. It can be taken once.
     pub fn take_snapshot(&mut self) -> Task {
         std::mem::take(&mut self.snapshot)
@@ -113,46 +163,47 @@ impl Subscription {
 
     /// The events since the last call, or `None` after the ending. Safe to cancel.
     pub async fn next(&mut self) -> Option<Result<Vec<Event>, Error>> {
-        if self.is_over {
-            return None;
-        }
-        let first = self.next_chunk;
-        let has_news = |progress: &Progress| progress.chunk_ends.len() > first || progress.ending.is_some();
-        let progress = self.receiver.wait_for(has_news).await.ok()?;
-        let Task { id, context_id, .. } = &self.live.started.task;
+        let ((live, receiver), first) = (self.source.as_mut()?, self.next_item);
+        let progress = receiver
+            .wait_for(|progress| progress.items.len() > first || progress.ending.is_some())
+            .await
+            .ok()?;
+        let Task { id, context_id, .. } = &live.started.task;
         let chunk = |text: &str, append, last_chunk| {
-            let artifact = answer_artifact(text);
-            let (task_id, context_id) = (id.clone(), context_id.clone());
+            let (task_id, context_id, artifact) = (id.clone(), context_id.clone(), answer_artifact(text));
             Event::ArtifactUpdate(ArtifactUpdate { task_id, context_id, artifact, append, last_chunk })
         };
+        let event = |item: &Item| match item {
+            Item::Text(range) => chunk(&progress.answer[range.clone()], range.start > 0, false),
+            Item::Activity(status) => {
+                let (task_id, context_id, status) = (id.clone(), context_id.clone(), *status.clone());
+                Event::StatusUpdate(StatusUpdate { task_id, context_id, status, ..StatusUpdate::default() })
+            }
+        };
 
-        let ends = &progress.chunk_ends;
-        self.next_chunk = ends.len().min(first + EVENTS_AT_ONCE_MAX);
-        let start_of = |index: usize| index.checked_sub(1).map_or(0, |before| ends[before]);
-        let mut events: Vec<Event> = (first..self.next_chunk)
-            .map(|index| chunk(&progress.answer[start_of(index)..ends[index]], index > 0, false))
-            .collect();
-        match &progress.ending {
-            Some(Ok(task)) if self.next_chunk == ends.len() => {
+        self.next_item = progress.items.len().min(first + EVENTS_AT_ONCE_MAX);
+        let mut events: Vec<Event> = progress.items[first..self.next_item].iter().map(event).collect();
+        let last = match &progress.ending {
+            Some(Ok(task)) if self.next_item == progress.items.len() => {
                 // Only a whole answer gets a last chunk.
-                if task.status.state == TaskState::Completed && !ends.is_empty() {
+                if task.status.state == TaskState::Completed && !progress.answer.is_empty() {
                     events.push(chunk("", true, true));
                 }
                 events.push(Event::StatusUpdate(task.status_update()));
-                self.is_over = true;
+                Ok(events)
             }
-            Some(Err(error)) if events.is_empty() => {
-                self.is_over = true;
-                return Some(Err(error.clone()));
-            }
-            _ => {}
-        }
-        Some(Ok(events))
+            Some(Err(error)) if events.is_empty() => Err(error.clone()),
+            _ => return Some(Ok(events)),
+        };
+        drop(progress);
+        self.source = None;
+        Some(last)
     }
 
-    /// The task once it has ended. Safe to cancel.
+    /// The task once its turn has ended. Safe to cancel.
     pub async fn ending(&mut self) -> Result<Task, Error> {
-        let progress = self.receiver.wait_for(|progress| progress.ending.is_some()).await;
+        let Some((_, receiver)) = &mut self.source else { return Ok(self.take_snapshot()) };
+        let progress = receiver.wait_for(|progress| progress.ending.is_some()).await;
         let ending = progress.ok().and_then(|progress| progress.ending.clone());
         ending.unwrap_or_else(|| Err(ErrorKind::Internal.because("the task was lost")))
     }

@@ -1,10 +1,19 @@
 //! A task's life, whichever binding it arrived by.
 
+mod act;
+mod activity;
 mod admission;
-mod ending;
+mod children;
+mod closing;
+mod config;
+mod limits;
 mod live;
+mod opening;
 mod queries;
+mod think;
 mod turn;
+mod verdict;
+mod work;
 
 use std::{
     collections::HashMap,
@@ -17,29 +26,20 @@ pub use live::Subscription;
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::TaskTracker;
 
+pub use self::config::Config;
 use self::{
-    ending::Verdict,
     live::{Halt, Live},
+    turn::Turn,
 };
 use crate::{
-    a2a::{Error, ErrorKind, SendRequest, Task},
-    bundle::{Bundle, Problem, Report},
-    model::Model,
-    store::{Store, StoreError},
+    a2a::{Error, ErrorKind, SendRequest, Task, TaskState},
+    bundle::{ProblemKind, Report},
+    store::{Saved, Store, StoreError},
 };
 
 const RUNNING_TASKS_MAX: usize = 10_000;
-/// How long halted tasks get to store their endings at shutdown.
-const LAST_WRITES_WAIT: Duration = Duration::from_secs(3);
-
-/// What the runtime serves at one moment.
-pub struct Config {
-    pub bundle: Bundle,
-    pub fingerprint: String,
-    /// The last model that loaded, which may be an earlier bundle's.
-    pub model: Option<Arc<Model>>,
-    pub problem: Option<Problem>,
-}
+/// How long halted tasks get to cancel their children and store their endings at shutdown.
+const LAST_WRITES_WAIT: Duration = Duration::from_millis(3500);
 
 /// Who is asking.
 #[derive(Clone, Debug, PartialEq)]
@@ -74,19 +74,45 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Fails the tasks that a crash cut off, with what they spent, before serving anything.
-    pub async fn start(store: Box<dyn Store>, config: Config) -> Result<Arc<Self>, StoreError> {
-        let orphans = store.adopt_orphans().await?.into_iter();
-        let endings =
-            orphans.map(|(stored, calls)| Verdict::interrupted().end(stored, "", calls, Timestamp::now()));
-        futures::future::try_join_all(endings.inspect(ending::log).map(|ending| store.end(ending))).await?;
-        Ok(Arc::new(Self {
+    /// Fails the tasks that a crash cut off, with what they spent. Those that have children to cancel
+    /// first do so in the background.
+    pub async fn start(store: Box<dyn Store>, config: Config) -> Result<Arc<Self>, Error> {
+        let (orphans, mut tool_changes) = (store.adopt_orphans().await?, config.tools.changes());
+        let runtime = Arc::new(Self {
             store,
             config: watch::Sender::new(Arc::new(config)),
             running: Mutex::default(),
             turns: TaskTracker::new(),
             stopped: watch::Sender::new(false),
-        }))
+        });
+        let weak = Arc::downgrade(&runtime);
+        tokio::spawn(async move {
+            let mut logged = None;
+            while tool_changes.changed().await.is_ok()
+                && let Some(runtime) = weak.upgrade()
+            {
+                let problem =
+                    runtime.config().tools.problem().filter(|it| it.kind != ProblemKind::Connecting);
+                if let Some(problem) = problem.as_ref().filter(|_| problem != logged) {
+                    tracing::warn!(
+                        agent = runtime.config().bundle.name,
+                        problem = problem.message,
+                        "a tool is missing"
+                    );
+                }
+                logged = problem;
+                runtime.announce_change();
+            }
+        });
+        let mut quick = Vec::new();
+        for orphan in orphans {
+            let turn = Turn::of_orphan(&runtime, orphan)?;
+            let has_children = turn.work.round.iter().any(|step| step.child.is_some());
+            let running = runtime.turns.spawn(turn.run());
+            quick.extend((!has_children).then_some(running));
+        }
+        futures::future::join_all(quick).await;
+        Ok(runtime)
     }
 
     pub fn config(&self) -> Arc<Config> {
@@ -97,61 +123,87 @@ impl Runtime {
         let suspend = config.bundle.suspend;
         self.config.send_replace(Arc::new(config));
         if suspend {
-            self.halt_all(Halt::Suspend);
+            self.suspend_running();
         }
         self.announce_change();
     }
 
-    /// Starts a task. It runs to its end whether or not the caller stays.
+    pub fn suspend_running(&self) {
+        self.halt_all(Halt::Suspend);
+    }
+
+    /// Starts a task, or answers a paused one. The turn runs to its end whether or not the caller stays.
     pub async fn send(self: &Arc<Self>, caller: Caller, request: SendRequest) -> Result<Subscription, Error> {
-        admission::check(&request)?;
-        if !request.message.task_id.is_empty() {
-            let task = self.get(&caller, &request.message.task_id).await?;
-            return Err(admission::refuse_continuation(&task, &request.message));
-        }
-        if self.turns.is_closed() {
-            return Err(ErrorKind::Unavailable.because("the agent is shutting down; try again"));
-        }
+        let terms = admission::check(&request)?;
         if self.turns.len() >= RUNNING_TASKS_MAX {
             return Err(
                 ErrorKind::Unavailable.because(format!("{RUNNING_TASKS_MAX} tasks are running; try again"))
             );
         }
-        let (accepted, acceptance) = oneshot::channel();
-        self.turns.spawn(turn::run(self.clone(), caller, request.message, accepted));
-        acceptance.await.unwrap_or_else(|_| Err(ErrorKind::Internal.because("the task could not be started")))
+        let message = request.message;
+        let turn = if message.task_id.is_empty() {
+            Turn::of_new_task(self, &caller, message, terms).await?
+        } else {
+            let saved = self.saved(&caller, &message.task_id).await?;
+            admission::check_continuation(&saved.stored.task, &message)?;
+            Turn::of_reply(self, &caller, saved, message, terms).await?
+        };
+        self.launch(turn).await
     }
 
-    pub async fn cancel(&self, caller: &Caller, id: &str) -> Result<Task, Error> {
-        let task = match self.live(caller, id) {
-            Some(live) => {
-                live.halt(Halt::Cancel);
-                let task = live.subscribe().ending().await?;
-                if task.status.state == crate::a2a::TaskState::Canceled {
-                    return Ok(task);
+    /// Stops the task's model call, tools and children, and waits briefly for their bills.
+    pub async fn cancel(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<Task, Error> {
+        loop {
+            let mut turn = match self.live(caller, id) {
+                Some(live) => {
+                    live.halt(Halt::Cancel);
+                    live.subscribe()
                 }
-                task
+                None => {
+                    let saved = self.saved(caller, id).await?;
+                    match saved.stored.task.status.state {
+                        // A reply or another cancel has come in between.
+                        _ if self.live(caller, id).is_some() => continue,
+                        TaskState::InputRequired => {}
+                        state => {
+                            return Err(ErrorKind::TaskNotCancelable
+                                .because(format!("the task is already {}", state.word())));
+                        }
+                    }
+                    let turn = Turn::of_pause(self, saved, None)?;
+                    turn.live.halt(Halt::Cancel);
+                    self.launch(turn).await?
+                }
+            };
+            // The turn may have ended another way first, which the next look will show.
+            if let Some(task) =
+                turn.ending().await.ok().filter(|task| task.status.state == TaskState::Canceled)
+            {
+                return Ok(task);
             }
-            None => self.get(caller, id).await?,
-        };
-        Err(ErrorKind::TaskNotCancelable.because(format!("the task is already {}", task.status.state.word())))
+        }
     }
 
     pub async fn subscribe(&self, caller: &Caller, id: &str) -> Result<Subscription, Error> {
-        let state = match self.live(caller, id) {
-            Some(live) => return Ok(live.subscribe()),
-            None => self.get(caller, id).await?.status.state.word(),
-        };
-        Err(ErrorKind::UnsupportedOperation.because(format!("the task is already {state}; use GetTask")))
+        if let Some(live) = self.live(caller, id) {
+            return Ok(live.subscribe());
+        }
+        match self.get(caller, id).await? {
+            task if !task.status.state.is_terminal() => Ok(Subscription::to_paused(task)),
+            task => Err(ErrorKind::UnsupportedOperation
+                .because(format!("the task is already {}; use GetTask", task.status.state.word()))),
+        }
     }
 
     pub async fn report(&self) -> Result<Report, Error> {
-        let config = self.config();
+        let (config, (totals, meters)) = (self.config(), self.store.books().await?);
         Ok(Report {
             bundle: config.fingerprint.clone(),
-            problem: config.problem.clone(),
+            problem: config.problem(),
             store_id: self.store.id().into(),
-            totals: self.store.totals().await?.as_of(Timestamp::now()),
+            totals: totals.as_of(Timestamp::now()),
+            charged: meters.settled(),
+            smallest_call: config.smallest_call(),
         })
     }
 
@@ -172,6 +224,26 @@ impl Runtime {
         self.stopped.send_replace(true);
     }
 
+    /// Returns once the turn is on record.
+    async fn launch(&self, mut turn: Turn) -> Result<Subscription, Error> {
+        if self.turns.is_closed() {
+            return Err(ErrorKind::Unavailable.because("the agent is shutting down; try again"));
+        }
+        let (accepted, acceptance) = oneshot::channel();
+        turn.accepted = Some(accepted);
+        let subscription = turn.live.subscribe_from_start();
+        self.turns.spawn(turn.run());
+        acceptance
+            .await
+            .unwrap_or_else(|_| Err(ErrorKind::Internal.because("the task could not be started")))?;
+        Ok(subscription)
+    }
+
+    async fn saved(&self, caller: &Caller, id: &str) -> Result<Saved, Error> {
+        let saved = self.store.saved(id).await?.filter(|saved| caller.sees(&saved.stored.caller));
+        saved.ok_or_else(|| ErrorKind::TaskNotFound.because("task not found"))
+    }
+
     fn announce_change(&self) {
         self.stopped.send_modify(|_| {});
     }
@@ -189,10 +261,19 @@ impl Runtime {
     }
 }
 
+/// To the microsecond, which is what stores and most clients keep.
+fn now() -> Timestamp {
+    let exact = Timestamp::now();
+    Timestamp::from_microsecond(exact.as_microsecond()).unwrap_or(exact)
+}
+
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
         match error {
             StoreError::ForeignConversation => ErrorKind::TaskNotFound.because("conversation not found"),
+            StoreError::NotOwner => {
+                ErrorKind::UnsupportedOperation.because("the task has been answered already")
+            }
             other => {
                 tracing::error!(error = %other, "a request failed");
                 ErrorKind::Unavailable.because(other.to_string())

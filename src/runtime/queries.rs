@@ -15,7 +15,7 @@ impl Runtime {
     /// Another caller's task is not found.
     pub async fn get(&self, caller: &Caller, id: &str) -> Result<Task, Error> {
         if let Some(live) = self.live(caller, id) {
-            return Ok(live.subscribe().take_snapshot());
+            return Ok(live.snapshot());
         }
         let stored = self.store.task(id).await?.filter(|stored| caller.sees(&stored.caller));
         stored.map(|stored| stored.task).ok_or_else(|| ErrorKind::TaskNotFound.because("task not found"))

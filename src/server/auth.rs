@@ -60,7 +60,7 @@ impl Gate {
         }
     }
 
-    /// Admits a request for the totals.
+    /// Admits the controller and the administrator.
     pub async fn bookkeeper(&self, headers: &HeaderMap, bundle: &Bundle) -> Result<(), Error> {
         let Self::Cluster(keys) = self else { return check_not_a_web_page(headers) };
         let claims = verify(keys, headers, bundle).await?;
@@ -76,16 +76,8 @@ impl Gate {
 }
 
 fn may_call(bundle: &Bundle, subject: &str) -> bool {
-    let access = &bundle.access;
     let account = subject.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
-    account.is_some_and(|(namespace, name)| {
-        access.anonymous
-            || access.namespaces.iter().any(|allowed| allowed.0 == namespace)
-            || access
-                .service_accounts
-                .iter()
-                .any(|allowed| allowed.namespace.0 == namespace && allowed.name.0 == name)
-    })
+    account.is_some_and(|(namespace, name)| bundle.access.admits(namespace, name))
 }
 
 async fn verify(keys: &Arc<ClusterKeys>, headers: &HeaderMap, bundle: &Bundle) -> Result<Claims, Error> {

@@ -1,19 +1,19 @@
 //! An agent's HTTP server: bindings, authentication and reload.
 
 mod auth;
-mod config;
 mod jsonrpc;
 mod keys;
 mod listen;
+mod mounts;
 mod responses;
 mod routes;
 
 use std::sync::Arc;
 
 pub use auth::Gate;
-pub use config::{Mounts, SecretKeys, load};
 pub use keys::ClusterKeys;
 pub use listen::serve;
+pub use mounts::Mounts;
 
 use crate::runtime::Runtime;
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::{Server, jsonrpc, responses};
 use crate::{
     a2a::{self, Error},
-    bundle::{REPORT_PATH, fingerprint},
+    bundle::{HALT_PATH, REPORT_PATH, fingerprint},
 };
 
 /// Under load, reports are spaced by this much. On a quiet agent one goes out at once.
@@ -25,6 +25,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .route(a2a::CARD_PATH, get(card))
         .route("/usage", get(usage))
         .route(REPORT_PATH, get(reports))
+        .route(HALT_PATH, post(halt))
         .route("/healthz", get(|| async { "ok" }))
         .with_state(server)
 }
@@ -50,6 +51,13 @@ async fn card(State(server): State<Arc<Server>>, headers: HeaderMap) -> Response
 async fn usage(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<Response, Error> {
     server.gate.bookkeeper(&headers, &server.runtime.config().bundle).await?;
     Ok(responses::json(responses::encode(&server.runtime.report().await?.totals)))
+}
+
+/// The kubelet no longer refreshes a draining pod's bundle, so `suspend` reaches it this way.
+async fn halt(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<(), Error> {
+    server.gate.bookkeeper(&headers, &server.runtime.config().bundle).await?;
+    server.runtime.suspend_running();
+    Ok(())
 }
 
 /// Sends the report now, on each change, and a last time when the runtime has stopped.

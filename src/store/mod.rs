@@ -7,13 +7,13 @@ use jiff::Timestamp;
 
 use crate::{
     a2a::{Task, TaskState},
-    accounting::{Call, RecentTask, Totals},
+    accounting::{Call, Meters, Plan, RecentTask, Reservation, Shortfall, Totals},
     conversation::Message,
 };
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
-    #[error("the task has ended, or another runtime has taken it over")]
+    #[error("the task has moved on, or another runtime has taken it over")]
     NotOwner,
     #[error("the conversation belongs to another caller")]
     ForeignConversation,
@@ -30,15 +30,60 @@ pub struct StoredTask {
     pub task: Task,
 }
 
-/// A task's last write.
+/// How a runtime comes to own a task.
+#[derive(Clone, Debug)]
+pub enum Claim {
+    New(StoredTask),
+    /// Fails unless the task is still in the pause that began at this time.
+    Paused(StoredTask, Timestamp),
+}
+
+/// What an unfinished task needs in order to go on, or to be wound up.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    /// The runtime's own notes, which replace the last.
+    pub work: String,
+    /// The task's messages since the last checkpoint.
+    pub messages: Vec<Message>,
+}
+
+/// One step of a task, in this order.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub task_id: String,
+    pub claim: Option<Claim>,
+    pub checkpoint: Option<Checkpoint>,
+    pub settled: Option<Call>,
+    /// A call to reserve, against the day's and month's meters as they are in this transaction.
+    pub plan: Option<Plan>,
+}
+
+/// A turn's last write.
 #[derive(Clone, Debug)]
 pub struct Ending {
     pub stored: StoredTask,
-    /// What the task adds to its conversation.
-    pub transcript: Vec<Message>,
-    /// All of the task's calls.
+    /// The calls that no earlier ending has booked, all settled.
     pub calls: Vec<Call>,
-    pub summary: RecentTask,
+    pub sequel: Sequel,
+}
+
+#[derive(Clone, Debug)]
+pub enum Sequel {
+    Paused(Checkpoint),
+    Over {
+        /// What the task adds to its conversation.
+        transcript: Vec<Message>,
+        summary: RecentTask,
+    },
+}
+
+/// A task with all that its checkpoints hold.
+#[derive(Clone, Debug)]
+pub struct Saved {
+    pub stored: StoredTask,
+    pub work: Option<String>,
+    pub messages: Vec<Message>,
+    pub calls: Vec<Call>,
 }
 
 /// A place in a listing: the status time and id of the last task seen.
@@ -53,28 +98,27 @@ pub struct TaskFilter {
 }
 
 /// One runtime's handle on an agent's store. Each method is one transaction, durable when it
-/// returns. The handle owns the tasks that it starts or adopts, and may write to no others.
+/// returns. The handle owns a task from its claim to its next ending, and may write to no others.
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Stays the same for the life of the data.
     fn id(&self) -> &str;
 
-    /// The conversation so far, or `ForeignConversation`.
+    /// What the conversation's ended tasks have left, or `ForeignConversation`.
     async fn conversation(&self, caller: &str, context_id: &str) -> Result<Vec<Message>>;
 
-    /// Adds a working task, with the call that it is about to make.
-    async fn start(&self, stored: StoredTask, call: Option<Call>) -> Result<()>;
+    /// Answers the step's plan, if it has one. The rest of the step is kept even on a shortfall.
+    async fn advance(&self, step: Step) -> Result<Option<std::result::Result<Reservation, Shortfall>>>;
 
-    /// Opens or settles a call.
-    async fn put_call(&self, task_id: &str, call: Call) -> Result<()>;
-
-    /// Ends a task and adds its calls to the rollups and totals.
+    /// Ends a turn and adds its calls to the rollups and totals.
     async fn end(&self, ending: Ending) -> Result<()>;
 
     /// Takes over the working tasks whose runtime is gone.
-    async fn adopt_orphans(&self) -> Result<Vec<(StoredTask, Vec<Call>)>>;
+    async fn adopt_orphans(&self) -> Result<Vec<Saved>>;
 
     async fn task(&self, id: &str) -> Result<Option<StoredTask>>;
+
+    async fn saved(&self, id: &str) -> Result<Option<Saved>>;
 
     /// Up to `limit` tasks after `cursor`, newest status first, and how many match in all.
     async fn tasks(
@@ -84,5 +128,5 @@ pub trait Store: Send + Sync {
         limit: usize,
     ) -> Result<(Vec<Task>, u64)>;
 
-    async fn totals(&self) -> Result<Totals>;
+    async fn books(&self) -> Result<(Totals, Meters)>;
 }

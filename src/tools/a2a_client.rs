@@ -2,18 +2,34 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
 use reqwest::header::CONTENT_TYPE;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 
 use crate::{
-    a2a::{self, Event, SendRequest, Task, jsonrpc::Response},
+    a2a::{self, ErrorKind, Event, ListResponse, SendRequest, Task, extensions, jsonrpc::Response},
     http::{self, Events},
 };
 
 const REPLY_BYTES_MAX: usize = 32 << 20;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+/// After this much silence, a stream is taken for broken.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What became of a request that failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum CallError {
+    /// It was not acted on, and may be sent again.
+    #[error("{0}")]
+    NotNow(String),
+    #[error("{0}")]
+    Refused(String),
+    /// It may or may not have been acted on.
+    #[error("{0}")]
+    Broken(String),
+}
+
+pub type Result<T> = std::result::Result<T, CallError>;
 
 pub struct A2aClient {
     pub http: reqwest::Client,
@@ -25,47 +41,103 @@ pub struct EventStream(Events);
 
 impl EventStream {
     /// Safe to cancel.
-    pub async fn next(&mut self) -> anyhow::Result<Option<Event>> {
-        self.0.next().await?.map(|data| result(data.as_bytes())).transpose()
+    pub async fn next(&mut self) -> Result<Option<Event>> {
+        let data = self.0.next().await.map_err(|error| CallError::Broken(error.to_string()))?;
+        data.map(|data| result(200, data.as_bytes())).transpose()
+    }
+
+    /// Reads the end of the body, so that the connection can be used again.
+    pub async fn finish(mut self) {
+        self.0.finish().await;
     }
 }
 
 impl A2aClient {
-    pub async fn stream(&self, request: &SendRequest) -> anyhow::Result<EventStream> {
-        let response = self.post("SendStreamingMessage", request).await?;
+    pub async fn stream(&self, request: &SendRequest) -> Result<EventStream> {
+        self.open("SendStreamingMessage", request).await
+    }
+
+    pub async fn subscribe(&self, task_id: &str) -> Result<EventStream> {
+        self.open("SubscribeToTask", &json!({"id": task_id})).await
+    }
+
+    pub async fn send(&self, request: &SendRequest) -> Result<Event> {
+        self.call("SendMessage", request).await
+    }
+
+    pub async fn get(&self, task_id: &str) -> Result<Task> {
+        self.call("GetTask", &json!({"id": task_id, "historyLength": 0})).await
+    }
+
+    pub async fn cancel(&self, task_id: &str) -> Result<Task> {
+        self.call("CancelTask", &json!({"id": task_id})).await
+    }
+
+    /// The id of the task that a message started, among the newest of its conversation.
+    pub async fn find(&self, context_id: &str, message_id: &str) -> Result<Option<String>> {
+        let listed: ListResponse =
+            self.call("ListTasks", &json!({"contextId": context_id, "pageSize": 100})).await?;
+        let mut tasks = listed.tasks.into_iter();
+        Ok(tasks
+            .find(|task| task.history.iter().any(|message| message.message_id == message_id))
+            .map(|task| task.id))
+    }
+
+    async fn open(&self, method: &str, params: &impl Serialize) -> Result<EventStream> {
+        let response = tokio::time::timeout(IDLE_TIMEOUT, self.post(method, params))
+            .await
+            .unwrap_or_else(|_| Err(silent()))?;
         let media_type = response.headers().get(CONTENT_TYPE);
         if !media_type.is_some_and(|name| name.as_bytes().starts_with(b"text/event-stream")) {
             read::<Event>(response).await?;
-            bail!("the agent did not answer with a stream");
+            return Err(CallError::Broken("the agent did not answer with a stream".into()));
         }
         Ok(EventStream(Events::new(response, IDLE_TIMEOUT, REPLY_BYTES_MAX)))
     }
 
-    pub async fn cancel(&self, task_id: &str) -> anyhow::Result<Task> {
-        read(self.post("CancelTask", &json!({"id": task_id})).await?).await
+    async fn call<T: DeserializeOwned>(&self, method: &str, params: &impl Serialize) -> Result<T> {
+        let exchange = async { read(self.post(method, params).await?).await };
+        tokio::time::timeout(REPLY_TIMEOUT, exchange).await.unwrap_or_else(|_| Err(silent()))
     }
 
-    async fn post(&self, method: &str, params: &impl Serialize) -> anyhow::Result<reqwest::Response> {
-        let mut request = self.http.post(&self.url).header(a2a::VERSION_HEADER, a2a::VERSION);
+    async fn post(&self, method: &str, params: &impl Serialize) -> Result<reqwest::Response> {
+        let request = self.http.post(&self.url).header(a2a::VERSION_HEADER, a2a::VERSION);
+        let mut request = request.header(a2a::EXTENSIONS_HEADER, extensions::DECLARED.join(", "));
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
         let sent =
             request.json(&json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})).send();
-        sent.await.map_err(|error| anyhow!("cannot reach the agent: {}", http::root_cause(&error)))
+        sent.await.map_err(|error| {
+            let why = format!("cannot reach the agent: {}", http::root_cause(&error));
+            if error.is_connect() { CallError::NotNow(why) } else { CallError::Broken(why) }
+        })
     }
 }
 
-async fn read<T: DeserializeOwned>(response: reqwest::Response) -> anyhow::Result<T> {
-    let status = response.status();
-    let outcome = result(&http::body_start(response, REPLY_BYTES_MAX).await);
-    if status.is_success() { outcome } else { outcome.with_context(|| format!("HTTP {status}")) }
+fn silent() -> CallError {
+    CallError::Broken("the agent does not answer".into())
 }
 
-fn result<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
-    let response: Response<T> = serde_json::from_slice(bytes).context("the reply is not A2A")?;
-    match response.error {
-        Some(error) => Err(error.into()),
-        None => response.result.context("the reply has no result"),
+async fn read<T: DeserializeOwned>(response: reqwest::Response) -> Result<T> {
+    result(response.status().as_u16(), &http::body_start(response, REPLY_BYTES_MAX).await)
+}
+
+fn result<T: DeserializeOwned>(status: u16, bytes: &[u8]) -> Result<T> {
+    match serde_json::from_slice::<Response<T>>(bytes) {
+        Ok(Response { result: Some(result), error: None }) => Ok(result),
+        // A proxy's 503 says nothing of what the agent did, but the agent's own does.
+        Ok(Response { error: Some(error), .. }) if matches!(status, 429 | 503) => {
+            Err(CallError::NotNow(error.to_string()))
+        }
+        Ok(Response { error: Some(error), .. }) if error.code == ErrorKind::Internal.identity().0 => {
+            Err(CallError::Broken(error.to_string()))
+        }
+        Ok(Response { error: Some(error), .. }) => Err(CallError::Refused(error.to_string())),
+        _ if status == 429 => Err(CallError::NotNow("the agent answered HTTP 429".into())),
+        _ if (300..500).contains(&status) => Err(CallError::Refused(format!(
+            "HTTP {status}; check the credentials, and that the URL is the agent's JSON-RPC endpoint"
+        ))),
+        _ => Err(CallError::Broken(format!("the reply, with HTTP {status}, is not A2A 1.0"))),
     }
 }

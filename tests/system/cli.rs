@@ -35,6 +35,18 @@ pub fn bad_objects() -> Vec<(Value, &'static str)> {
             bad(json!({"deployment": {"env": [{"name": "A", "value": "1"}, {"name": "A", "value": "2"}]}})),
             "spec.deployment.env",
         ),
+        (bad(json!({"tools": [{}]})), "spec.tools[0]"),
+        (
+            bad(json!({"tools": [{"server": {"name": "a", "toolNames": []}}]})),
+            "spec.tools[0].server.toolNames",
+        ),
+        (
+            bad(json!({"tools": [{"agent": {"name": "a", "namespace": "b", "url": "http://c"}}]})),
+            "spec.tools[0].agent",
+        ),
+        (bad(json!({"budget": {"perTask": {"tokens": -1}}})), "spec.budget.perTask.tokens"),
+        (bad(json!({"budget": {"perDay": {"tokens": 1}}, "storage": {"ephemeral": {}}})), "budget.perDay"),
+        (resource("ToolServer", "a", json!({"url": "stdio"}), json!({})), "spec.url"),
         (agent("1st.agent", json!({})), "metadata.name"),
         (model(json!({"provider": "openai"})), "spec.provider"),
         (model(json!({"maxTokens": 0})), "spec.maxTokens"),
@@ -78,8 +90,11 @@ async fn a_bad_manifest_is_refused_with_its_file_and_field() {
 async fn files_that_cannot_be_used_say_why() {
     let helper = agent("helper", json!({}));
     for (input, words) in [
-        (helper.to_string(), "spec.modelConfig: the files hold no ModelConfig \"model\""),
+        (helper.to_string(), "spec.modelConfig: ModelConfig \"model\" does not exist"),
         (list(&[helper.clone(), helper]), "defined twice"),
+        (list(&[model(json!({})), agent("a", json!({"budget": {"perTask": {"cost": 1}}}))]), "has pricing"),
+        (list(&[model(json!({})), agent("a", json!({"tools": [{"agent": {"name": "a"}}]}))]), "a -> a"),
+        (model(json!({"timeout": 30})).to_string(), "such as \"30s\""),
         ("a: [1\nb: 2".into(), "line 2"),
         ("just words".into(), "needs apiVersion and kind"),
         ("{apiVersion: cardinal.dev/v1alpha1, kind: Agnet, metadata: {name: a}}".into(), "kind: must be"),

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cardinal::api::{Agent, ModelConfig, definition};
+use cardinal::api::{Agent, ModelConfig, ToolServer, definition};
 use serde_json::Value;
 
 use crate::support::process::{CARDINAL, execute, stdout};
@@ -17,8 +17,8 @@ fn check(path: &str, content: &str) {
     );
 }
 
-fn definitions() -> [Value; 2] {
-    [definition::<Agent>(), definition::<ModelConfig>()]
+fn definitions() -> [Value; 3] {
+    [definition::<Agent>(), definition::<ModelConfig>(), definition::<ToolServer>()]
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Tests of the built program. Those under `cluster` need the throwaway cluster, and so are run by
 //! `make test` alone.
 
+mod agentic;
 mod auth;
 mod cli;
 mod cluster;

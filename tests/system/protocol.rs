@@ -44,11 +44,15 @@ async fn a_conversation_carries_its_answered_turns_and_survives_a_restart() {
         let mut expected = vec![("user", "One"), ("assistant", "Hello, world."), ("user", "Two")];
         match api {
             Api::OpenAI => expected.insert(0, ("system", "Be brief.")),
-            Api::Anthropic => assert_eq!(request.body["system"], "Be brief."),
+            Api::Anthropic => assert_eq!(request.body["system"][0]["text"], "Be brief."),
         }
-        let expected: Value =
-            expected.iter().map(|(role, content)| json!({"role": role, "content": content})).collect();
-        assert_eq!(request.body["messages"], expected);
+        let said = |message: &Value| {
+            json!([message["role"], message["content"][0].get("text").unwrap_or(&message["content"])])
+        };
+        assert_eq!(
+            request.body["messages"].as_array().unwrap().iter().map(said).collect::<Value>(),
+            json!(expected)
+        );
         assert_eq!(request.body["temperature"], 0.2);
         assert_eq!(request.headers["x-team"], "sre");
     }

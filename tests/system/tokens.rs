@@ -62,7 +62,7 @@ async fn a_provider_that_never_sends_usage_raises_unreported_calls_and_is_charge
         );
         let charged: i64 = agent
             .database()
-            .query_one("SELECT sum(charged_tokens) FROM rollups", [], |row| row.get(0))
+            .query_one("SELECT meters ->> '$.month.spent.tokens' FROM meters", [], |row| row.get(0))
             .unwrap();
         assert!(charged > 8192 + 110, "{charged}");
     }

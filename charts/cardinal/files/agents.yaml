@@ -59,7 +59,7 @@ spec:
               access:
                 description: >-
                   Who may call the agent. It replaces the default, which is every ServiceAccount
-                  of this namespace.
+                  of this namespace, so an empty one admits only the administrator.
                 properties:
                   anonymous:
                     description: >-
@@ -81,6 +81,7 @@ spec:
                       properties:
                         name:
                           description: The ServiceAccount's name.
+                          example: my-name
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
@@ -101,6 +102,124 @@ spec:
                     anonymous lets everyone in, so it cannot be combined with namespaces or
                     serviceAccounts
                   rule: "!(has(self.anonymous) && self.anonymous && (has(self.namespaces) || has(self.serviceAccounts)))"
+              askUser:
+                description: >-
+                  Gives the model the tool `ask_user`, which pauses the task until the caller
+                  answers.
+                type: boolean
+              budget:
+                description: Limits on spending. Without it, a task may make 50 model calls in 15 minutes.
+                properties:
+                  perDay:
+                    description: Limits on the agent's own calls in a UTC day.
+                    properties:
+                      cost:
+                        description: >-
+                          The most cost, in the currency of the ModelConfig's `pricing`, which it
+                          requires.
+                        example: "0.5"
+                        maxItems: 0
+                        maxProperties: 0
+                        maximum: 999999999999.0
+                        minItems: 1
+                        minProperties: 1
+                        minimum: 0.0
+                        not:
+                          enum:
+                          - true
+                          - false
+                        pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                        x-kubernetes-preserve-unknown-fields: true
+                      tokens:
+                        description: The most tokens, input and output together.
+                        example: 1
+                        maxLength: 18
+                        pattern: ^[0-9]+$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a whole number from 0 to 999999999999999
+                          rule: int(self) >= 0 && int(self) <= 999999999999999
+                    type: object
+                  perMonth:
+                    description: Limits on the agent's own calls in a UTC month.
+                    properties:
+                      cost:
+                        description: >-
+                          The most cost, in the currency of the ModelConfig's `pricing`, which it
+                          requires.
+                        example: "0.5"
+                        maxItems: 0
+                        maxProperties: 0
+                        maximum: 999999999999.0
+                        minItems: 1
+                        minProperties: 1
+                        minimum: 0.0
+                        not:
+                          enum:
+                          - true
+                          - false
+                        pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                        x-kubernetes-preserve-unknown-fields: true
+                      tokens:
+                        description: The most tokens, input and output together.
+                        example: 1
+                        maxLength: 18
+                        pattern: ^[0-9]+$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a whole number from 0 to 999999999999999
+                          rule: int(self) >= 0 && int(self) <= 999999999999999
+                    type: object
+                  perTask:
+                    description: Limits on each task.
+                    properties:
+                      cost:
+                        description: >-
+                          The most cost, in the currency of the ModelConfig's `pricing`, which it
+                          requires.
+                        example: "0.5"
+                        maxItems: 0
+                        maxProperties: 0
+                        maximum: 999999999999.0
+                        minItems: 1
+                        minProperties: 1
+                        minimum: 0.0
+                        not:
+                          enum:
+                          - true
+                          - false
+                        pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                        x-kubernetes-preserve-unknown-fields: true
+                      modelCalls:
+                        description: The most model calls of the task's own. Defaults to 50.
+                        example: 1
+                        maxLength: 18
+                        pattern: ^[0-9]+$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a whole number from 1 to 10000
+                          rule: int(self) >= 1 && int(self) <= 10000
+                      timeout:
+                        description: The longest that the task may run, not counting pauses. Defaults to `15m`.
+                        example: 30s
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 90s, 15m or 1h30m
+                          rule: >-
+                            self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?([0-9]{1,5}ms)?$') &&
+                            self.matches('[1-9]')
+                      tokens:
+                        description: The most tokens, input and output together.
+                        example: 1
+                        maxLength: 18
+                        pattern: ^[0-9]+$
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a whole number from 0 to 999999999999999
+                          rule: int(self) >= 0 && int(self) <= 999999999999999
+                    type: object
+                type: object
               card:
                 description: What else the Agent Card says.
                 properties:
@@ -980,6 +1099,7 @@ spec:
                     description: >-
                       How long a stopping pod lets running tasks finish before it fails them.
                       Defaults to `25s`.
+                    example: 30s
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -1021,6 +1141,7 @@ spec:
                       properties:
                         name:
                           description: The Secret's name.
+                          example: my-name
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
@@ -1043,6 +1164,7 @@ spec:
                     type: object
                   name:
                     description: The name of the Deployment, Service and ServiceAccount. Defaults to the Agent's.
+                    example: my-name
                     maxLength: 63
                     pattern: ^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$
                     type: string
@@ -1055,6 +1177,7 @@ spec:
                     type: object
                   priorityClassName:
                     description: The pod's PriorityClass.
+                    example: my-name
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -1062,6 +1185,7 @@ spec:
                     description: >-
                       How long a rollout may make no progress before the Agent is Stalled. Defaults
                       to `5m`.
+                    example: 30s
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -1073,6 +1197,7 @@ spec:
                     description: >-
                       1, the default, or 0 to stop the pod. SQLite has one writer, so there is no
                       more than one.
+                    example: 1
                     maxLength: 18
                     pattern: ^[0-9]+$
                     x-kubernetes-int-or-string: true
@@ -1086,6 +1211,7 @@ spec:
                     properties:
                       limits:
                         additionalProperties:
+                          example: 1Gi
                           maxItems: 0
                           maxProperties: 0
                           maximum: 999999999999.0
@@ -1102,6 +1228,7 @@ spec:
                         type: object
                       requests:
                         additionalProperties:
+                          example: 1Gi
                           maxItems: 0
                           maxProperties: 0
                           maximum: 999999999999.0
@@ -1119,6 +1246,7 @@ spec:
                     type: object
                   runAsUser:
                     description: The user, group and volume group of the pod. Defaults to 65532.
+                    example: 1
                     maxLength: 18
                     pattern: ^[0-9]+$
                     x-kubernetes-int-or-string: true
@@ -1129,6 +1257,7 @@ spec:
                     description: >-
                       An existing ServiceAccount to run as, in place of one made for the agent.
                       Whoever may mint its tokens administers the agent.
+                    example: my-name
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -1177,8 +1306,20 @@ spec:
                 maxLength: 4096
                 minLength: 1
                 type: string
+              maxToolResultBytes:
+                description: >-
+                  The most bytes of a tool's result that the model gets; a marker shows the cut.
+                  Defaults to 65536.
+                example: 256
+                maxLength: 18
+                pattern: ^[0-9]+$
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a whole number from 256 to 4194304
+                  rule: int(self) >= 256 && int(self) <= 4194304
               modelConfig:
                 description: The name of the ModelConfig to use, in this namespace.
+                example: my-name
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
@@ -1245,6 +1386,7 @@ spec:
                         description: >-
                           The size to claim. Defaults to `1Gi`. It can grow if the StorageClass allows,
                           and never shrinks.
+                        example: 1Gi
                         maxItems: 0
                         maxProperties: 0
                         maximum: 999999999999.0
@@ -1261,6 +1403,7 @@ spec:
                         description: >-
                           The StorageClass to claim from. Defaults to the cluster's default. It cannot
                           change once the claim exists.
+                        example: my-name
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
@@ -1277,18 +1420,229 @@ spec:
                 maxLength: 200000
                 minLength: 1
                 type: string
+              tools:
+                description: The MCP servers and agents that the model may call.
+                items:
+                  description: "A source of tools: an MCP server or another agent."
+                  properties:
+                    agent:
+                      description: An agent to delegate to, as one tool.
+                      properties:
+                        caSecretRef:
+                          description: >-
+                            A PEM bundle of private certificate authorities for `url`, in a Secret of this
+                            namespace.
+                          properties:
+                            key:
+                              description: The key in the Secret's data.
+                              maxLength: 253
+                              pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                              type: string
+                            name:
+                              description: The Secret's name.
+                              example: my-name
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              type: string
+                          required:
+                          - key
+                          - name
+                          type: object
+                        description:
+                          description: What the model is told about the agent. Defaults to the agent's own description.
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                        headers:
+                          description: HTTP headers for `url`, such as `Authorization` from a Secret.
+                          items:
+                            description: An HTTP header.
+                            properties:
+                              name:
+                                description: The header's name.
+                                maxLength: 128
+                                pattern: ^[-_A-Za-z0-9]+$
+                                type: string
+                              secretRef:
+                                description: The header's value, in a Secret of this namespace.
+                                properties:
+                                  key:
+                                    description: The key in the Secret's data.
+                                    maxLength: 253
+                                    pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                                    type: string
+                                  name:
+                                    description: The Secret's name.
+                                    example: my-name
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                    type: string
+                                required:
+                                - key
+                                - name
+                                type: object
+                              value:
+                                description: The header's value. Use `secretRef` for anything confidential.
+                                maxLength: 4096
+                                pattern: ^[ -~]*$
+                                type: string
+                            required:
+                            - name
+                            type: object
+                            x-kubernetes-validations:
+                            - message: set exactly one of value and secretRef
+                              rule: has(self.value) != has(self.secretRef)
+                          maxItems: 32
+                          type: array
+                        name:
+                          description: The Agent's name, and the name of the tool. With `url`, it only names the tool.
+                          example: my-name
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        namespace:
+                          description: The Agent's namespace. Defaults to this one. Its `access` must admit this agent.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        url:
+                          description: The JSON-RPC endpoint of any A2A 1.0 agent.
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an http or https URL with no credentials or fragment
+                            rule: self.matches('^https?://[^/?#@ ]+([/?][^# ]*)?$') && isURL(self)
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: >-
+                          namespace is for an Agent in the cluster, and headers and caSecretRef are for
+                          one with a url
+                        rule: "has(self.url) ? !has(self.__namespace__) : !has(self.headers) && !has(self.caSecretRef)"
+                    server:
+                      description: The tools of a ToolServer.
+                      properties:
+                        headers:
+                          description: This agent's own HTTP headers. They replace the ToolServer's of the same name.
+                          items:
+                            description: An HTTP header.
+                            properties:
+                              name:
+                                description: The header's name.
+                                maxLength: 128
+                                pattern: ^[-_A-Za-z0-9]+$
+                                type: string
+                              secretRef:
+                                description: The header's value, in a Secret of this namespace.
+                                properties:
+                                  key:
+                                    description: The key in the Secret's data.
+                                    maxLength: 253
+                                    pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                                    type: string
+                                  name:
+                                    description: The Secret's name.
+                                    example: my-name
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                    type: string
+                                required:
+                                - key
+                                - name
+                                type: object
+                              value:
+                                description: The header's value. Use `secretRef` for anything confidential.
+                                maxLength: 4096
+                                pattern: ^[ -~]*$
+                                type: string
+                            required:
+                            - name
+                            type: object
+                            x-kubernetes-validations:
+                            - message: set exactly one of value and secretRef
+                              rule: has(self.value) != has(self.secretRef)
+                          maxItems: 32
+                          type: array
+                        name:
+                          description: The ToolServer's name, in this namespace.
+                          example: my-name
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        requireApproval:
+                          description: Tools that run only when a person approves the call.
+                          items:
+                            maxLength: 128
+                            minLength: 1
+                            type: string
+                          maxItems: 128
+                          type: array
+                        toolNames:
+                          description: >-
+                            The only tools that the model may call. Left out, it may call all that the
+                            server has.
+                          items:
+                            maxLength: 128
+                            minLength: 1
+                            type: string
+                          maxItems: 128
+                          minItems: 1
+                          type: array
+                      required:
+                      - name
+                      type: object
+                  type: object
+                  x-kubernetes-validations:
+                  - message: set exactly one of server and agent
+                    rule: has(self.server) != has(self.agent)
+                maxItems: 32
+                type: array
             required:
             - description
             - modelConfig
             - systemMessage
             type: object
+            x-kubernetes-validations:
+            - message: >-
+                budget.perDay and budget.perMonth need storage that outlives the pod, which
+                ephemeral does not
+              rule: "!(has(self.storage) && has(self.storage.ephemeral) && has(self.budget) && (has(self.budget.perDay) || has(self.budget.perMonth)))"
           status:
             default:
               observedGeneration: -1
             description: Whether the agent serves, and what it has spent.
             properties:
+              budget:
+                description: What is left of `spec.budget`'s day and month.
+                properties:
+                  perDay:
+                    description: What is left of the current UTC day.
+                    properties:
+                      costLeft:
+                        description: The cost left, if it is limited.
+                        type: string
+                      tokensLeft:
+                        description: The tokens left, if they are limited.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    type: object
+                  perMonth:
+                    description: What is left of the current UTC month.
+                    properties:
+                      costLeft:
+                        description: The cost left, if it is limited.
+                        type: string
+                      tokensLeft:
+                        description: The tokens left, if they are limited.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    type: object
+                type: object
               conditions:
-                description: "`Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop."
+                description: "`Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop. `BudgetExhausted` says that a day's or month's budget is spent, and leaves `Ready` true."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1348,6 +1702,80 @@ spec:
                 items:
                   description: One store's totals.
                   properties:
+                    charged:
+                      description: What the store's latest day and month were charged, estimates included.
+                      properties:
+                        day:
+                          description: The latest day.
+                          properties:
+                            date:
+                              description: The period's first day.
+                              type: string
+                            held:
+                              description: What running calls have reserved.
+                              properties:
+                                cost:
+                                  description: The cost charged, in the currency of the ModelConfig's prices.
+                                  type: string
+                                tokens:
+                                  description: The tokens charged.
+                                  format: int64
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
+                            spent:
+                              description: What ended calls were charged.
+                              properties:
+                                cost:
+                                  description: The cost charged, in the currency of the ModelConfig's prices.
+                                  type: string
+                                tokens:
+                                  description: The tokens charged.
+                                  format: int64
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
+                          required:
+                          - date
+                          - held
+                          - spent
+                          type: object
+                        month:
+                          description: The latest month.
+                          properties:
+                            date:
+                              description: The period's first day.
+                              type: string
+                            held:
+                              description: What running calls have reserved.
+                              properties:
+                                cost:
+                                  description: The cost charged, in the currency of the ModelConfig's prices.
+                                  type: string
+                                tokens:
+                                  description: The tokens charged.
+                                  format: int64
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
+                            spent:
+                              description: What ended calls were charged.
+                              properties:
+                                cost:
+                                  description: The cost charged, in the currency of the ModelConfig's prices.
+                                  type: string
+                                tokens:
+                                  description: The tokens charged.
+                                  format: int64
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
+                          required:
+                          - date
+                          - held
+                          - spent
+                          type: object
+                      type: object
                     ephemeral:
                       description: Whether the store ends with its pod.
                       type: boolean

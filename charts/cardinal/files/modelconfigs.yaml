@@ -47,6 +47,7 @@ spec:
                     type: string
                   name:
                     description: The Secret's name.
+                    example: my-name
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -73,6 +74,7 @@ spec:
                     type: string
                   name:
                     description: The Secret's name.
+                    example: my-name
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -80,6 +82,18 @@ spec:
                 - key
                 - name
                 type: object
+              contextWindow:
+                description: >-
+                  The model's context window, in tokens. Old turns and tool results are left out
+                  to stay inside it. Without it, that happens once the provider refuses a request
+                  as too long. Set it for Ollama, which drops history in silence.
+                example: 512
+                maxLength: 18
+                pattern: ^[0-9]+$
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a whole number from 512 to 100000000
+                  rule: int(self) >= 512 && int(self) <= 100000000
               headers:
                 description: Extra HTTP headers for every call.
                 items:
@@ -100,6 +114,7 @@ spec:
                           type: string
                         name:
                           description: The Secret's name.
+                          example: my-name
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
@@ -123,6 +138,7 @@ spec:
               idleTimeout:
                 default: 5m
                 description: The longest that the provider may stay silent during a call, such as `5m`.
+                example: 30s
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -135,6 +151,7 @@ spec:
                 description: >-
                   How often a call is repeated after a passing fault. A call that has produced
                   text is never repeated.
+                example: 1
                 maxLength: 18
                 pattern: ^[0-9]+$
                 x-kubernetes-int-or-string: true
@@ -146,6 +163,7 @@ spec:
                 description: >-
                   The most tokens that one call may write, reasoning included. A task whose
                   answer stops at this limit fails.
+                example: 1
                 maxLength: 18
                 pattern: ^[0-9]+$
                 x-kubernetes-int-or-string: true
@@ -166,6 +184,7 @@ spec:
                     description: >-
                       The price of a million input tokens written to the cache. Defaults to the input
                       price.
+                    example: "0.5"
                     maxItems: 0
                     maxProperties: 0
                     maximum: 999999999999.0
@@ -182,6 +201,7 @@ spec:
                     description: >-
                       The price of a million input tokens read from the cache. Defaults to the input
                       price.
+                    example: "0.5"
                     maxItems: 0
                     maxProperties: 0
                     maximum: 999999999999.0
@@ -197,10 +217,12 @@ spec:
                   currency:
                     default: USD
                     description: The ISO 4217 code of the prices' currency.
+                    example: USD
                     pattern: ^[A-Z]{3}$
                     type: string
                   inputPerMillion:
                     description: "The price of a million input tokens: a decimal, quoted or not."
+                    example: "0.5"
                     maxItems: 0
                     maxProperties: 0
                     maximum: 999999999999.0
@@ -215,6 +237,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   outputPerMillion:
                     description: "The price of a million output or reasoning tokens: a decimal, quoted or not."
+                    example: "0.5"
                     maxItems: 0
                     maxProperties: 0
                     maximum: 999999999999.0
@@ -231,6 +254,12 @@ spec:
                 - inputPerMillion
                 - outputPerMillion
                 type: object
+              promptCaching:
+                description: >-
+                  Whether to ask for prompt caching where it must be asked for, as at Anthropic.
+                  Defaults to true. Writing to the cache costs extra, so turn it off for agents
+                  whose prompts never repeat.
+                type: boolean
               provider:
                 description: >-
                   The API to speak. `OpenAI` is Chat Completions, which Ollama, vLLM, llama.cpp,
@@ -241,6 +270,7 @@ spec:
                 type: string
               temperature:
                 description: The sampling temperature, from 0 to 2. Defaults to the provider's own.
+                example: "0.5"
                 maxItems: 0
                 maxProperties: 0
                 maximum: 2.0
@@ -256,6 +286,7 @@ spec:
               timeout:
                 default: 15m
                 description: The longest that one call may take, such as `15m`.
+                example: 30s
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -267,6 +298,7 @@ spec:
                 description: >-
                   The share of probability that is sampled from, from 0 to 1. Defaults to the
                   provider's own.
+                example: "0.5"
                 maxItems: 0
                 maxProperties: 0
                 maximum: 1.0

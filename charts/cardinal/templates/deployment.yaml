@@ -48,6 +48,9 @@ spec:
             {{- end }}
             - --controller-namespace={{ .Release.Namespace }}
             - --controller-service-account={{ include "cardinal.name" . }}
+            {{- with .Values.prices }}
+            - {{ toJson . | printf "--prices=%s" | quote }}
+            {{- end }}
             - --log-level={{ $controller.logLevel }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}

@@ -14,7 +14,7 @@ metadata:
 # There is no rule for Secrets: pods mount them, and report what is missing.
 rules:
   - apiGroups: [cardinal.dev]
-    resources: [agents, modelconfigs]
+    resources: [agents, modelconfigs, toolservers]
     verbs: [list, watch]
   - apiGroups: [cardinal.dev]
     resources: [agents/status]

@@ -7,7 +7,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [cardinal.dev]
-    resources: [agents, modelconfigs]
+    resources: [agents, modelconfigs, toolservers]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -19,6 +19,6 @@ metadata:
 # Status is the controller's alone.
 rules:
   - apiGroups: [cardinal.dev]
-    resources: [agents, modelconfigs]
+    resources: [agents, modelconfigs, toolservers]
     verbs: [create, update, patch, delete, deletecollection]
 {{- end }}

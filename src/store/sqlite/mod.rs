@@ -1,5 +1,6 @@
 //! The store on SQLite, for one runtime at a time.
 
+mod checkpoints;
 mod ledger;
 mod open;
 mod tasks;
@@ -18,10 +19,10 @@ use rusqlite::{
 use serde::{Serialize, de::DeserializeOwned};
 use writer::Writer;
 
-use super::{Cursor, Ending, Result, Store, StoredTask, TaskFilter};
+use super::{Claim, Cursor, Ending, Result, Saved, Sequel, Step, Store, StoredTask, TaskFilter};
 use crate::{
     a2a::Task,
-    accounting::{Call, Totals},
+    accounting::{Meters, Reservation, Shortfall, Totals},
     conversation::Message,
 };
 
@@ -55,42 +56,51 @@ impl Store for Sqlite {
         self.writer.run(move |db| tasks::conversation(db, &caller, &context_id)).await
     }
 
-    async fn start(&self, stored: StoredTask, call: Option<Call>) -> Result<()> {
-        let owner = self.owner.clone();
-        let start = move |db: &_| {
-            tasks::insert(db, &owner, &stored)?;
-            call.map_or(Ok(()), |call| ledger::put_call(db, &stored.task.id, &call))
+    async fn advance(&self, step: Step) -> Result<Option<std::result::Result<Reservation, Shortfall>>> {
+        let (owner, Step { task_id, claim, checkpoint, settled, plan }) = (self.owner.clone(), step);
+        let advance = move |db: &_| {
+            match claim {
+                Some(Claim::New(stored)) => tasks::insert(db, &owner, &stored)?,
+                Some(Claim::Paused(stored, paused_at)) => tasks::resume(db, &owner, &stored.task, paused_at)?,
+                None => tasks::check_owner(db, &owner, &task_id)?,
+            }
+            checkpoint.map(|checkpoint| checkpoints::put(db, &task_id, &checkpoint)).transpose()?;
+            settled.map(|call| ledger::settle(db, &task_id, &call)).transpose()?;
+            plan.map(|plan| ledger::reserve(db, &task_id, &plan)).transpose()
         };
-        self.writer.run(start).await
-    }
-
-    async fn put_call(&self, task_id: &str, call: Call) -> Result<()> {
-        let (owner, task_id) = (self.owner.clone(), task_id.to_owned());
-        let put = move |db: &_| {
-            tasks::check_owner(db, &owner, &task_id)?;
-            ledger::put_call(db, &task_id, &call)
-        };
-        self.writer.run(put).await
+        self.writer.run(advance).await
     }
 
     async fn end(&self, ending: Ending) -> Result<()> {
         let owner = self.owner.clone();
         let end = move |db: &_| {
-            tasks::end(db, &owner, &ending)?;
+            let task = &ending.stored.task;
+            match &ending.sequel {
+                Sequel::Paused(checkpoint) => tasks::release(db, &owner, task, None)
+                    .and_then(|()| checkpoints::put(db, &task.id, checkpoint))?,
+                Sequel::Over { transcript, .. } => tasks::release(db, &owner, task, Some(transcript))
+                    .and_then(|()| checkpoints::delete(db, &task.id))?,
+            }
             ledger::book(db, ending)
         };
         self.writer.run(end).await
     }
 
     /// The file lock proves that every other owner is gone.
-    async fn adopt_orphans(&self) -> Result<Vec<(StoredTask, Vec<Call>)>> {
+    async fn adopt_orphans(&self) -> Result<Vec<Saved>> {
         let owner = self.owner.clone();
-        let adopt = move |db: &_| {
-            let with_calls =
-                |stored: StoredTask| ledger::calls(db, &stored.task.id).map(|calls| (stored, calls));
-            tasks::adopt(db, &owner)?.into_iter().map(with_calls).collect()
-        };
-        self.writer.run(adopt).await
+        self.writer
+            .run(move |db| {
+                tasks::adopt(db, &owner)?.into_iter().map(|stored| checkpoints::load(db, stored)).collect()
+            })
+            .await
+    }
+
+    async fn saved(&self, id: &str) -> Result<Option<Saved>> {
+        let id = id.to_owned();
+        self.writer
+            .run(move |db| tasks::get(db, &id)?.map(|stored| checkpoints::load(db, stored)).transpose())
+            .await
     }
 
     async fn task(&self, id: &str) -> Result<Option<StoredTask>> {
@@ -107,8 +117,8 @@ impl Store for Sqlite {
         self.writer.run(move |db| tasks::list(db, filter, cursor, limit)).await
     }
 
-    async fn totals(&self) -> Result<Totals> {
-        self.writer.run(ledger::totals).await
+    async fn books(&self) -> Result<(Totals, Meters)> {
+        self.writer.run(|db| Ok((ledger::totals(db)?, ledger::meters(db)?))).await
     }
 }
 

@@ -21,22 +21,35 @@ CREATE INDEX tasks_by_time ON tasks (changed_us, id);
 CREATE INDEX tasks_by_caller ON tasks (caller, changed_us, id);
 CREATE INDEX tasks_owned ON tasks (owner) WHERE owner IS NOT NULL;
 
+-- Checkpoints of the tasks that are working or paused.
+CREATE TABLE work (
+    task_id TEXT PRIMARY KEY,
+    work    TEXT NOT NULL
+) STRICT;
+CREATE TABLE work_messages (
+    seq      INTEGER PRIMARY KEY,
+    task_id  TEXT NOT NULL,
+    messages TEXT NOT NULL
+) STRICT;
+CREATE INDEX work_messages_by_task ON work_messages (task_id);
+
 -- The ledger.
 CREATE TABLE calls (
-    task_id        TEXT NOT NULL,
-    number         INTEGER NOT NULL,
-    opened_us      INTEGER NOT NULL,
-    charged_tokens INTEGER NOT NULL,
-    model          TEXT NOT NULL,
-    spend          TEXT NOT NULL,
+    task_id TEXT NOT NULL,
+    number  INTEGER NOT NULL,
+    is_open INTEGER NOT NULL,
+    call    TEXT NOT NULL,
     PRIMARY KEY (task_id, number)
 ) STRICT, WITHOUT ROWID;
 
+-- One row: what the current day and month have been charged.
+CREATE TABLE meters (meters TEXT NOT NULL) STRICT;
+INSERT INTO meters VALUES ('{}');
+
 CREATE TABLE rollups (
-    day            TEXT NOT NULL,
-    model          TEXT NOT NULL,
-    caller         TEXT NOT NULL,
-    charged_tokens INTEGER NOT NULL,
-    spend          TEXT NOT NULL,
+    day    TEXT NOT NULL,
+    model  TEXT NOT NULL,
+    caller TEXT NOT NULL,
+    spend  TEXT NOT NULL,
     PRIMARY KEY (day, model, caller)
 ) STRICT, WITHOUT ROWID;

@@ -1,12 +1,13 @@
 //! The `tasks` table.
 
+use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Row, ToSql, params_from_iter};
 
 use super::{Json, Micros};
 use crate::{
-    a2a::Task,
+    a2a::{Task, TaskState},
     conversation::Message,
-    store::{Cursor, Ending, Result, StoreError, StoredTask, TaskFilter},
+    store::{Cursor, Result, StoreError, StoredTask, TaskFilter},
 };
 
 pub(super) fn insert(db: &Connection, owner: &str, StoredTask { caller, task }: &StoredTask) -> Result<()> {
@@ -24,8 +25,32 @@ pub(super) fn check_owner(db: &Connection, owner: &str, id: &str) -> Result<()> 
     owned.then_some(()).ok_or(StoreError::NotOwner)
 }
 
-pub(super) fn end(db: &Connection, owner: &str, ending: &Ending) -> Result<()> {
-    let task = &ending.stored.task;
+pub(super) fn resume(db: &Connection, owner: &str, task: &Task, paused_at: Timestamp) -> Result<()> {
+    let (status, paused) = (&task.status, TaskState::InputRequired.as_str());
+    let changed = db
+        .prepare_cached(
+            "UPDATE tasks SET state = ?3, changed_us = ?4, owner = ?2, task = ?5
+             WHERE id = ?1 AND state = ?6 AND changed_us = ?7",
+        )?
+        .execute((
+            &task.id,
+            owner,
+            status.state.as_str(),
+            Micros(status.timestamp),
+            Json(task),
+            paused,
+            Micros(paused_at),
+        ))?;
+    (changed == 1).then_some(()).ok_or(StoreError::NotOwner)
+}
+
+/// Only a task that is over has a transcript.
+pub(super) fn release(
+    db: &Connection,
+    owner: &str,
+    task: &Task,
+    transcript: Option<&[Message]>,
+) -> Result<()> {
     let status = &task.status;
     let changed = db
         .prepare_cached(
@@ -37,7 +62,7 @@ pub(super) fn end(db: &Connection, owner: &str, ending: &Ending) -> Result<()> {
             owner,
             status.state.as_str(),
             Micros(status.timestamp),
-            Json(&ending.transcript),
+            transcript.map(Json),
             Json(task),
         ))?;
     (changed == 1).then_some(()).ok_or(StoreError::NotOwner)

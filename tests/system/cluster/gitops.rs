@@ -27,7 +27,7 @@ async fn the_api_server_refuses_what_compile_refuses_and_takes_every_example() {
     assert!(namespace.kubectl("explain cag.spec.suspend").await.contains("emergency stop"));
 
     namespace.kubectl("apply --dry-run=server --warnings-as-errors -R -f examples").await;
-    let compile = ["compile", "-n", "validation", "-f", "examples", "examples/hosted"];
+    let compile = ["compile", "-n", "validation", "-R", "-f", "examples"];
     let children = stdout(&execute(CARDINAL, &compile, "").await);
     stdout(&namespace.try_kubectl(&[&dry_run[..], &["--warnings-as-errors"]].concat(), &children).await);
 }

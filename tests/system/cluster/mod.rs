@@ -4,6 +4,7 @@ mod books;
 mod conditions;
 mod gitops;
 mod journey;
+mod teams;
 
 /// Restarting the controller would disturb the tests that count its writes.
 static CONTROLLER: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());

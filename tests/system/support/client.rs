@@ -24,6 +24,29 @@ pub fn follow_up(task: &Value, text: &str) -> Value {
     params
 }
 
+/// What a paused task asks.
+pub fn request_of(task: &Value) -> &Value {
+    &task["status"]["message"]["metadata"][super::HITL]
+}
+
+pub fn reply(task: &Value, response: Value) -> Value {
+    json!({"message": {"messageId": "m2", "role": "ROLE_USER", "taskId": task["id"], "metadata": {super::HITL: response}}})
+}
+
+/// Decides every call of a pause alike, or says yes or no to its one question.
+pub fn approve(task: &Value, approved: bool) -> Value {
+    let request = request_of(task);
+    if request["type"] == "ask_user_request" {
+        return reply(
+            task,
+            json!({"type": "ask_user_response", "id": request["id"], "answers": [{"answer": [if approved { "yes" } else { "no" }]}]}),
+        );
+    }
+    let tools = request.get("nested").unwrap_or(request)["tools"].as_array().unwrap();
+    let approvals: Value = tools.iter().map(|tool| json!({"id": tool["id"], "approved": approved})).collect();
+    reply(task, json!({"type": "tool_approval_response", "approvals": approvals}))
+}
+
 pub fn state(task: &Value) -> &str {
     task["status"]["state"].as_str().unwrap().trim_start_matches("TASK_STATE_")
 }

@@ -1,9 +1,12 @@
 pub mod client;
 pub mod cluster;
 pub mod issuer;
+pub mod mcp;
 pub mod process;
 pub mod provider;
 pub mod proxy;
+mod strict;
+pub mod trees;
 
 use std::time::{Duration, Instant};
 
@@ -11,6 +14,7 @@ use serde_json::{Value, json};
 
 pub const USAGE: &str = "https://kagent.dev/extensions/usage/v1";
 pub const BUDGET: &str = "https://a2a-protocol.org/extensions/budget/v1";
+pub const HITL: &str = "https://kagent.dev/extensions/hitl/v1";
 pub const REASON: &str = "cardinal.dev/reason";
 
 /// Polls until `check` gives a value. The limit only keeps a failing test from hanging.

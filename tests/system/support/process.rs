@@ -65,16 +65,26 @@ impl Process {
         Self { child: command.spawn().unwrap(), log }
     }
 
+    pub fn adopt(child: Child) -> Self {
+        Self { child, log: PathBuf::new() }
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }
 
     /// Waits for the process to say where it listens.
     pub async fn url(&mut self) -> String {
+        self.urls(1).await.remove(0)
+    }
+
+    pub async fn urls(&mut self, count: usize) -> Vec<String> {
         let address = regex::Regex::new(r#"(?:is at http://|"address":")(127\.0\.0\.1:\d+)["\n]"#).unwrap();
         loop {
-            if let Some(found) = address.captures(&self.log()) {
-                return format!("http://{}", &found[1]);
+            let urls: Vec<_> =
+                address.captures_iter(&self.log()).map(|found| format!("http://{}", &found[1])).collect();
+            if urls.len() >= count {
+                return urls;
             }
             assert!(self.child.try_wait().unwrap().is_none(), "it exited: {}", self.log());
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -111,11 +121,15 @@ pub const RUN: [&str; 7] = ["run", "-f", "agent.json", "--port", "0", "--data", 
 
 impl Laptop {
     pub async fn start(api: Api, model: Value) -> Self {
+        Self::with(api, model, json!({}), &[]).await
+    }
+
+    pub async fn with(api: Api, model: Value, spec: Value, others: &[Value]) -> Self {
         let (provider, dir) = (Provider::start().await, scratch_dir());
         let key = super::secret("key", "value", "sk-very-secret\n");
         fs::write(
             dir.path().join("agent.json"),
-            list(&[provider.model(api, model), agent("helper", json!({})), key]),
+            list(&[&[provider.model(api, model), agent("helper", spec), key], others].concat()),
         )
         .unwrap();
         let mut process = Process::spawn(dir.path(), &RUN);
@@ -131,6 +145,13 @@ impl Laptop {
         self.process.kill();
         self.process = Process::spawn(self.dir.path(), &RUN);
         self.client = Client::new(&self.process.url().await);
+    }
+
+    /// Restarts with some text of the manifests replaced.
+    pub async fn edit(&mut self, old: &str, new: &str) {
+        let path = self.dir.path().join("agent.json");
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace(old, new)).unwrap();
+        self.restart().await;
     }
 
     /// Kills the process and opens its database.

@@ -35,6 +35,8 @@ pub type Gate = CancellationToken;
 #[derive(Clone)]
 pub enum Step {
     Text(String),
+    /// A tool call: its position, name and arguments.
+    Call(usize, String, String),
     /// The stop reason, in OpenAI's words, and then the usage if the reply has any.
     Stop(&'static str),
     Close,
@@ -64,7 +66,26 @@ pub fn text(text: &str) -> Step {
     Step::Text(text.into())
 }
 
+pub fn call(position: usize, name: &str, arguments: Value) -> Step {
+    Step::Call(position, name.into(), arguments.to_string())
+}
+
 impl Reply {
+    pub fn calls(calls: &[(&str, Value)]) -> Self {
+        let calls = calls
+            .iter()
+            .enumerate()
+            .map(|(index, (name, arguments))| call(index + 1, name, arguments.clone()));
+        Self::of(calls.chain([Step::Stop("tool_calls"), Step::Close]).collect::<Vec<_>>())
+    }
+
+    pub fn billing(mut self, input: u64, output: u64) -> Self {
+        if let Self::Stream { billed, .. } = &mut self {
+            *billed = (input, output);
+        }
+        self
+    }
+
     /// Bills 100 tokens in and 10 out.
     pub fn of(steps: impl Into<Vec<Step>>) -> Self {
         Self::Stream { steps: steps.into(), billed: (100, 10), reports: true }
@@ -95,6 +116,7 @@ impl Reply {
 pub struct Request {
     pub headers: HeaderMap,
     pub body: Value,
+    pub text: String,
 }
 
 type Responder = Box<dyn Fn(&Bytes) -> Reply + Send>;
@@ -149,17 +171,22 @@ impl Provider {
         self.books.lock().unwrap().script.extend(replies);
     }
 
-    /// Answers every request with `responder`, and remembers only the bill.
+    /// Answers every unscripted request with `responder`.
+    pub fn answer_with(&self, responder: impl Fn(&Bytes) -> Reply + Send + 'static) {
+        self.books.lock().unwrap().otherwise = Box::new(responder);
+    }
+
+    /// The same, remembering only the bill.
     pub fn under_load(&self, responder: impl Fn(&Bytes) -> Reply + Send + 'static) {
-        let mut books = self.books.lock().unwrap();
-        books.otherwise = Box::new(responder);
-        books.keeps_requests = false;
+        self.answer_with(responder);
+        self.books.lock().unwrap().keeps_requests = false;
     }
 
     pub fn requests(&self) -> Vec<Request> {
         let parse = |(headers, body): &(HeaderMap, Bytes)| Request {
             headers: headers.clone(),
             body: serde_json::from_slice(body).unwrap(),
+            text: str::from_utf8(body).unwrap().into(),
         };
         self.books.lock().unwrap().requests.iter().map(parse).collect()
     }
@@ -187,7 +214,10 @@ async fn respond(
     let mut books = books.lock().unwrap();
     let reply = books.script.pop_front().unwrap_or_else(|| (books.otherwise)(&body));
     if books.keeps_requests {
-        books.requests.push((headers, body));
+        books.requests.push((headers, body.clone()));
+        if let Err(why) = super::strict::check(&serde_json::from_slice(&body).unwrap()) {
+            return (StatusCode::BAD_REQUEST, why).into_response();
+        }
     }
     match reply {
         Reply::Refusal { status, headers, body } => {
@@ -228,12 +258,33 @@ fn opening(api: Api, usage: Option<(u64, u64)>) -> String {
     )
 }
 
+/// The arguments come in two pieces. Like some real servers, every reply uses the same ids.
+fn tool_call(api: Api, index: usize, name: &str, arguments: &str) -> String {
+    let (id, pieces) = (
+        format!("call_{index}"),
+        <[&str; 2]>::from(arguments.split_at(arguments.floor_char_boundary(arguments.len() / 2))),
+    );
+    if api == Api::OpenAI {
+        let start = json!({"index": index, "id": id, "type": "function", "function": {"name": name, "arguments": ""}});
+        let rest = pieces.map(|piece| json!({"index": index, "function": {"arguments": piece}}));
+        return [start]
+            .into_iter()
+            .chain(rest)
+            .map(|call| chunk(json!({"tool_calls": [call]}), None))
+            .collect();
+    }
+    let start = json!({"type": "content_block_start", "index": index, "content_block": {"type": "tool_use", "id": id, "name": name, "input": {}}});
+    let rest = pieces.map(|piece| json!({"type": "content_block_delta", "index": index, "delta": {"type": "input_json_delta", "partial_json": piece}}));
+    [start].into_iter().chain(rest).map(event).collect()
+}
+
 async fn play(api: Api, step: Step, usage: Option<(u64, u64)>) -> io::Result<String> {
     Ok(match (step, api) {
         (Step::Text(text), Api::OpenAI) => chunk(json!({"content": text}), None),
         (Step::Text(text), Api::Anthropic) => event(
             json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}),
         ),
+        (Step::Call(index, name, arguments), _) => tool_call(api, index, &name, &arguments),
         (Step::Stop(reason), Api::OpenAI) => {
             let counts = |(input, output)| json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output});
             let usage =
@@ -243,6 +294,7 @@ async fn play(api: Api, step: Step, usage: Option<(u64, u64)>) -> io::Result<Str
         (Step::Stop(reason), Api::Anthropic) => {
             let reason = match reason {
                 "stop" => "end_turn",
+                "tool_calls" => "tool_use",
                 "length" => "max_tokens",
                 "content_filter" => "refusal",
                 other => other,

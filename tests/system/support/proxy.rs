@@ -14,6 +14,7 @@ use tokio_rustls::{
     TlsAcceptor,
     rustls::{ServerConfig, crypto::aws_lc_rs},
 };
+use tokio_util::sync::CancellationToken;
 
 /// Gives each connection to `relay`, with one to `url`. Returns the address that it listens on.
 async fn listen<F>(
@@ -91,4 +92,66 @@ pub async fn tls(url: &str, certificate: Arc<Mutex<Certificate>>) -> String {
         }
     };
     format!("https://{}", listen("127.0.0.1", url, relay).await)
+}
+
+#[derive(Default)]
+struct Route {
+    target: String,
+    swallows_replies: bool,
+    connections: CancellationToken,
+}
+
+/// A fixed address for a server that restarts, with connections that can be made to fail.
+pub struct Relay {
+    pub url: String,
+    route: Arc<Mutex<Route>>,
+}
+
+impl Relay {
+    pub async fn to(url: &str) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let relay = Self { url: format!("http://{}", listener.local_addr().unwrap()), route: Arc::default() };
+        relay.retarget(url);
+        let route = relay.route.clone();
+        tokio::spawn(async move {
+            while let Ok((near, _)) = listener.accept().await {
+                let connections = route.lock().unwrap().connections.clone();
+                tokio::spawn(connections.run_until_cancelled_owned(Self::carry(near, route.clone())));
+            }
+        });
+        relay
+    }
+
+    async fn carry(mut near: TcpStream, route: Arc<Mutex<Route>>) -> std::io::Result<()> {
+        let target = route.lock().unwrap().target.clone();
+        let mut far = TcpStream::connect(target).await?;
+        let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+            (near.split(), far.split());
+        let replies = async {
+            let mut buffer = vec![0; 65536];
+            while let length @ 1.. = from_server.read(&mut buffer).await? {
+                if !route.lock().unwrap().swallows_replies {
+                    to_client.write_all(&buffer[..length]).await?;
+                }
+            }
+            Ok(())
+        };
+        tokio::select! {
+            copied = copy(&mut from_client, &mut to_server) => copied.map(drop),
+            outcome = replies => outcome,
+        }
+    }
+
+    pub fn retarget(&self, url: &str) {
+        self.route.lock().unwrap().target = url.trim_start_matches("http://").into();
+    }
+
+    pub fn swallow_replies(&self, swallows: bool) {
+        self.route.lock().unwrap().swallows_replies = swallows;
+    }
+
+    /// Drops every open connection.
+    pub fn cut(&self) {
+        std::mem::take(&mut self.route.lock().unwrap().connections).cancel();
+    }
 }

@@ -1,0 +1,71 @@
+//! What the runtime serves at one moment.
+
+use std::{path::Path, sync::Arc};
+
+use crate::{
+    accounting::{Charge, OUTPUT_TOKENS_MIN},
+    bundle::{Bundle, Problem},
+    conversation::estimate_text,
+    http::Secrets,
+    model::Model,
+    tools::{Offer, Toolbox},
+};
+
+/// What a chat template adds around the prompt and before the reply.
+const TEMPLATE_TOKENS: u64 = 24;
+const SHORT_QUESTION_TOKENS: u64 = 32;
+
+#[derive(Clone)]
+pub struct Config {
+    pub bundle: Bundle,
+    pub fingerprint: String,
+    /// The last model that loaded, which may be an earlier bundle's.
+    pub model: Option<Arc<Model>>,
+    pub tools: Arc<Toolbox>,
+    pub problem: Option<Problem>,
+    prompt_tokens: u64,
+}
+
+impl Config {
+    /// If the model cannot be loaded, the previous one stays in use. The rest of the bundle always
+    /// applies, so that `suspend`, `access`, budgets and tool lists never wait for a Secret.
+    pub fn load(
+        bundle: Bundle,
+        fingerprint: String,
+        secrets: &Secrets,
+        tokens_dir: Option<&Path>,
+        previous: Option<&Self>,
+    ) -> Self {
+        let build = |spec: &_| Model::new(Clone::clone(spec), secrets).map(Arc::new);
+        let fallback = || {
+            previous.and_then(|old| old.model.clone()).or_else(|| build(bundle.standby_model.as_ref()?).ok())
+        };
+        let (model, problem) = match build(&bundle.model) {
+            Ok(model) => (Some(model), None),
+            Err(problem) => (fallback(), Some(problem)),
+        };
+        let tools = Arc::new(Toolbox::load(&bundle, secrets, tokens_dir, previous.map(|old| &*old.tools)));
+        let prompt_tokens = estimate_text(&bundle.system_message) + TEMPLATE_TOKENS;
+        Self { bundle, fingerprint, model, tools, problem, prompt_tokens }
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        self.problem.clone().or_else(|| self.tools.problem())
+    }
+
+    /// The part of every call's input that is not the conversation.
+    pub(super) fn fixed_tokens(&self, model: &Model, offer: &Offer) -> u64 {
+        let for_tools = if offer.definitions.is_empty() {
+            0
+        } else {
+            offer.estimated_tokens + model.tool_prompt_tokens()
+        };
+        self.prompt_tokens + for_tools
+    }
+
+    pub(super) fn smallest_call(&self) -> Charge {
+        let Some(model) = &self.model else { return Charge::default() };
+        let input_tokens = self.fixed_tokens(model, &self.tools.current_offer()) + SHORT_QUESTION_TOKENS;
+        Charge::at_most(input_tokens, OUTPUT_TOKENS_MIN, model.spec.pricing.as_ref())
+    }
+}

@@ -1,0 +1,182 @@
+//! The ways in which a turn begins.
+
+use std::sync::Arc;
+
+use super::{
+    Caller, Runtime, activity,
+    admission::Terms,
+    live::{Halt, Live},
+    now,
+    turn::Turn,
+    verdict::Verdict,
+    work::{Stage, Work},
+};
+use crate::{
+    a2a::{self, Error, ErrorKind, Message, Task, TaskState, TaskStatus, extensions::Reason},
+    accounting::Outcome,
+    conversation,
+    store::{Claim, Saved, StoredTask},
+};
+
+/// The most delegations that may lie above a task.
+const DEPTH_MAX: u64 = 8;
+
+fn working() -> TaskStatus {
+    TaskStatus { state: TaskState::Working, message: None, timestamp: now() }
+}
+
+fn question(task: &Task) -> conversation::Message {
+    conversation::Message::User {
+        text: task.history.first().map(|message| a2a::text_of(&message.parts, "\n")).unwrap_or_default(),
+    }
+}
+
+impl Turn {
+    pub async fn of_new_task(
+        runtime: &Arc<Runtime>,
+        caller: &Caller,
+        mut message: Message,
+        terms: Terms,
+    ) -> Result<Self, Error> {
+        let new_id = || uuid::Uuid::now_v7().to_string();
+        let mut messages = Vec::new();
+        if message.context_id.is_empty() {
+            message.context_id = new_id();
+        } else {
+            messages = runtime.store.conversation(caller.name(), &message.context_id).await?;
+        }
+        message.task_id = new_id();
+        let (id, context_id) = (message.task_id.clone(), message.context_id.clone());
+        let task = Task { id, context_id, status: working(), history: vec![message], ..Task::default() };
+        let own_from = messages.len();
+        messages.push(question(&task));
+
+        let stored = StoredTask { caller: caller.name().into(), task };
+        let work = Work {
+            depth: terms.depth,
+            on_behalf_of: terms.on_behalf_of,
+            shown_messages: 1,
+            ..Work::default()
+        };
+        let mut turn = Self::list(runtime, Live::new(stored.clone()), work, messages)?;
+        (turn.own_from, turn.claim) = (own_from, Some(Claim::New(stored)));
+        turn.take_budget(terms.budget)?;
+        Ok(turn)
+    }
+
+    /// A turn that goes on from a pause with `reply`. On an error the task stays paused.
+    pub async fn of_reply(
+        runtime: &Arc<Runtime>,
+        caller: &Caller,
+        mut saved: Saved,
+        mut reply: Message,
+        terms: Terms,
+    ) -> Result<Self, Error> {
+        let StoredTask { caller: owner, task } = &mut saved.stored;
+        let earlier = runtime.store.conversation(owner, &task.context_id).await?;
+        let (_, meters) = runtime.store.books().await?;
+        reply.context_id.clone_from(&task.context_id);
+        let mut turn = Self::of_pause(runtime, saved, Some(reply.clone()))?;
+        turn.own_from = earlier.len();
+        turn.messages.splice(..0, earlier);
+
+        let request =
+            turn.work.request().ok_or_else(|| ErrorKind::Internal.because("the task has no open request"))?;
+        let response = request.reply_in(&reply)?;
+        if let Some(Verdict::Over { why: Some((_, why)), .. }) = turn.obstacle() {
+            return Err(ErrorKind::UnsupportedOperation.because(format!("the task stays paused: {why}")));
+        }
+        turn.take_budget(terms.budget)?;
+        turn.can_afford_next_call(Some(meters))
+            .map_err(|why| ErrorKind::BudgetExceeded.because(format!("the task stays paused: {why}")))?;
+
+        let said = terms
+            .on_behalf_of
+            .map_or(caller.name().into(), |origin| format!("{} for {origin}", caller.name()));
+        for index in turn.work.answer(response, &said) {
+            let step = &turn.work.round[index];
+            let is_approved = matches!(step.stage, Stage::Approved { .. });
+            tracing::info!(
+                task = turn.task_id(),
+                tool = step.call.name,
+                by = said,
+                is_approved,
+                "a pause was answered"
+            );
+            step.result().inspect(|result| turn.live.show(activity::result(result)));
+        }
+        Ok(turn)
+    }
+
+    /// A turn that takes a task out of its pause.
+    pub fn of_pause(runtime: &Arc<Runtime>, mut saved: Saved, reply: Option<Message>) -> Result<Self, Error> {
+        let task = &mut saved.stored.task;
+        let pause = std::mem::replace(&mut task.status, working());
+        task.history.extend(pause.message.into_iter().chain(reply));
+        let claim = Claim::Paused(saved.stored.clone(), pause.timestamp);
+        let mut turn = Self::of_saved(runtime, saved)?;
+        turn.claim = Some(claim);
+        Ok(turn)
+    }
+
+    /// A turn that winds up a task which a crash cut off.
+    pub fn of_orphan(runtime: &Arc<Runtime>, saved: Saved) -> Result<Self, Error> {
+        let turn = Self::of_saved(runtime, saved)?;
+        for message in turn.messages.iter().skip(turn.work.shown_messages) {
+            match message {
+                conversation::Message::User { .. } => {}
+                conversation::Message::Tool(result) => turn.live.show(activity::result(result)),
+                conversation::Message::Assistant { text, calls, .. } => {
+                    (!text.is_empty()).then(|| turn.live.append(text, true));
+                    turn.live.show(activity::calls(calls));
+                }
+            }
+        }
+        turn.live.halt(Halt::Shutdown);
+        Ok(turn)
+    }
+
+    fn of_saved(
+        runtime: &Arc<Runtime>,
+        Saved { stored, work, mut messages, calls }: Saved,
+    ) -> Result<Self, Error> {
+        let work = work.as_deref().map(serde_json::from_str).transpose();
+        let work = work.map_err(|error| {
+            ErrorKind::Internal.because(format!("the task's checkpoint cannot be read: {error}"))
+        })?;
+        let saved_messages = messages.len();
+        if messages.is_empty() {
+            messages.push(question(&stored.task));
+        }
+        let mut turn = Self::list(runtime, Live::new(stored), work.unwrap_or_default(), messages)?;
+        (turn.saved_messages, turn.calls) = (saved_messages, calls);
+        Ok(turn)
+    }
+
+    /// Why the turn ends before it begins, if it does.
+    pub fn early_end(&self) -> Option<Verdict> {
+        self.live.pending_halt().map(Verdict::halted).or_else(|| self.obstacle())
+    }
+
+    fn obstacle(&self) -> Option<Verdict> {
+        let (reason, why) = if self.config.bundle.suspend {
+            (Reason::Suspended, "the agent is suspended".into())
+        } else if self.config.model.is_none() {
+            let problem = self.config.problem.as_ref().map_or("", |problem| problem.kind.reason());
+            (
+                Reason::NotConfigured,
+                format!("the agent cannot use its model ({problem}); its Ready condition names the remedy"),
+            )
+        } else if self.work.depth > DEPTH_MAX {
+            (
+                Reason::DepthExceeded,
+                format!(
+                    "delegation is more than {DEPTH_MAX} levels deep; agents may be calling each other in a circle"
+                ),
+            )
+        } else {
+            return None;
+        };
+        Some(Verdict::new(Outcome::Rejected, reason, why))
+    }
+}

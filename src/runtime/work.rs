@@ -1,0 +1,180 @@
+//! What a task remembers between steps, besides its messages and calls. It is stored, so it must
+//! stay readable by later releases.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::{
+    a2a::hitl::{self, Nested, Question, Request, Response},
+    accounting::{Cap, Incurred},
+    conversation::{ToolCall, ToolResult},
+    tools::{Target, ask},
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(super) struct Work {
+    /// The tool calls of the model's last reply, until they all have results.
+    pub round: Vec<ToolStep>,
+    /// The children of earlier rounds.
+    pub delegated: Incurred,
+    /// The caller's budget, as a cap on the task's whole life.
+    pub allowance: Cap,
+    pub deadline: Option<Timestamp>,
+    /// Time spent running in earlier turns.
+    pub running_ms: u64,
+    pub depth: u64,
+    pub on_behalf_of: Option<String>,
+    /// The least that the next call's input will be.
+    pub next_input_tokens: u64,
+    /// How many of the task's calls earlier endings have booked.
+    pub booked_calls: usize,
+    /// How many of its messages the stored Task shows.
+    pub shown_messages: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct ToolStep {
+    pub call: ToolCall,
+    /// `None` for a tool that was not on offer.
+    pub target: Option<Target>,
+    pub stage: Stage,
+    pub child: Option<Child>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "stage", rename_all = "camelCase")]
+pub(super) enum Stage {
+    New,
+    NeedsApproval {
+        id: String,
+    },
+    Approved {
+        by: String,
+    },
+    Asking {
+        id: String,
+        questions: Vec<Question>,
+    },
+    /// On record before the tool starts. A step that is found in this stage is never run again.
+    Running,
+    ChildAsking,
+    ChildAnswered {
+        response: Response,
+    },
+    Done {
+        text: String,
+        is_error: bool,
+    },
+}
+
+/// A delegation.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Child {
+    pub context_id: String,
+    pub message_id: String,
+    pub task_id: Option<String>,
+    /// What its current turn was given, until that turn is accounted for.
+    pub grant: Option<Cap>,
+    pub currency: Option<String>,
+    pub incurred: Incurred,
+    /// What it asked when it last paused.
+    pub request: Option<Request>,
+    /// Whether it asked in plain text, and so wants its answer that way.
+    pub asks_in_text: bool,
+}
+
+impl Stage {
+    pub fn error(text: impl AsRef<str>) -> Self {
+        Self::Done { text: json!({"error": text.as_ref()}).to_string(), is_error: true }
+    }
+}
+
+impl ToolStep {
+    pub fn result(&self) -> Option<ToolResult> {
+        let Stage::Done { text, is_error } = &self.stage else { return None };
+        Some(ToolResult {
+            call_id: self.call.id.clone(),
+            name: self.call.name.clone(),
+            text: text.clone(),
+            is_error: *is_error,
+        })
+    }
+
+    fn on_wire(&self, id: &str) -> hitl::Tool {
+        let ToolCall { id: call_id, name, arguments } = self.call.clone();
+        hitl::Tool { id: id.into(), call_id, name, args: arguments }
+    }
+
+    fn question(&self) -> Option<Request> {
+        match (&self.stage, &self.child, &self.target) {
+            (Stage::Asking { id, questions }, ..) => {
+                Some(Request::Questions { id: id.clone(), questions: questions.clone(), nested: None })
+            }
+            (Stage::ChildAsking, Some(child), Some(Target::Agent { name, .. })) => {
+                let (task_id, context_id) = (child.task_id.clone()?, child.context_id.clone());
+                let nested = Nested { subagent_name: name.clone(), task_id, context_id, tools: Vec::new() };
+                Some(child.request.as_ref()?.through(self.on_wire(&child.message_id), nested))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Work {
+    /// What all of the task's children have incurred.
+    pub fn children(&self) -> Incurred {
+        let mut sum = self.delegated.clone();
+        self.round.iter().filter_map(|step| step.child.as_ref()).for_each(|child| sum.add(&child.incurred));
+        sum
+    }
+
+    /// What to put to the caller next: the task's own approvals together, and then each question and
+    /// each child in turn.
+    pub fn request(&self) -> Option<Request> {
+        let waiting = |step: &ToolStep| match &step.stage {
+            Stage::NeedsApproval { id } => Some(step.on_wire(id)),
+            _ => None,
+        };
+        let tools: Vec<_> = self.round.iter().filter_map(waiting).collect();
+        if tools.is_empty() {
+            self.round.iter().find_map(ToolStep::question)
+        } else {
+            Some(Request::Approval { tools, nested: None })
+        }
+    }
+
+    /// Takes a response that answers `request()`. Returns the positions of the steps that it moved.
+    pub fn answer(&mut self, response: Response, by: &str) -> Vec<usize> {
+        let mut moved = Vec::new();
+        for (index, step) in self.round.iter_mut().enumerate() {
+            if let (Stage::NeedsApproval { id }, Response::Approvals { approvals }) = (&step.stage, &response)
+            {
+                let decision = approvals.iter().find(|approval| approval.id == *id);
+                step.stage = match decision.map(|it| (it.approved, it.rejection_reason.as_deref())) {
+                    Some((true, _)) => Stage::Approved { by: by.into() },
+                    Some((false, Some(reason))) => {
+                        Stage::error(format!("the user rejected this call: {reason:.4000}"))
+                    }
+                    _ => Stage::error("the user rejected this call"),
+                };
+                moved.push(index);
+            }
+        }
+        if moved.is_empty()
+            && let Some(index) = self.round.iter().position(|step| step.question().is_some())
+        {
+            let step = &mut self.round[index];
+            step.stage = match (&step.stage, response) {
+                (Stage::Asking { questions, .. }, Response::Answers { answers, .. }) => {
+                    Stage::Done { text: ask::result(questions, &answers), is_error: false }
+                }
+                (_, response) => Stage::ChildAnswered { response },
+            };
+            moved.push(index);
+        }
+        moved
+    }
+}

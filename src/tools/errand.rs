@@ -1,0 +1,226 @@
+//! One message to another agent, followed to its ending. It is never sent twice: a broken
+//! connection is taken up again by the task's id, or by finding the task in its conversation.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Agent,
+    a2a_client::{self, CallError, EventStream},
+    brief,
+};
+use crate::{
+    a2a::{Artifact, Event, SendRequest, Task, TaskState, TaskStatus},
+    http::retry::backoff,
+};
+
+/// How long an agent may be out of reach, as when its pod is replaced.
+const ABSENCE_MAX: Duration = Duration::from_secs(45);
+/// How long a canceled child's bill is waited for.
+const BILL_WAIT: Duration = Duration::from_secs(3);
+/// How long a message that may be on its way is looked for.
+const ARRIVAL_WAIT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// Text past this is dropped, as it is far more than a model is given.
+const ANSWER_BYTES_MAX: usize = 8 << 20;
+
+pub enum Delivery {
+    Ended(Box<Task>),
+    /// The agent did nothing with the message, and spent nothing on it.
+    NotTaken(String),
+    /// What became of the task is unknown.
+    Lost(String),
+}
+
+pub struct Errand {
+    pub agent: Arc<Agent>,
+    pub context_id: String,
+    /// The message that started the task.
+    pub message_id: String,
+    /// Set as soon as it is known.
+    pub task_id: watch::Sender<Option<String>>,
+}
+
+impl Errand {
+    /// Once `stop` fires, the task is canceled and its bill awaited briefly.
+    pub async fn run(&self, mut request: SendRequest, stop: &CancellationToken) -> Delivery {
+        self.agent.first_contact().await;
+        request.configuration.return_immediately = !self.agent.can_stream();
+        let mut following = pin!(self.follow(&request, stop));
+        tokio::select! {
+            biased;
+            delivery = &mut following => return delivery,
+            () = stop.cancelled() => {}
+        }
+        let cancel = async {
+            let _ = self.task_id.subscribe().wait_for(Option::is_some).await;
+            self.cancel(BILL_WAIT).await
+        };
+        tokio::select! {
+            delivery = following => delivery,
+            delivery = timeout(BILL_WAIT, cancel) => delivery.unwrap_or_else(|_| unconfirmed()),
+        }
+    }
+
+    /// Cancels the task, wherever it has got to.
+    pub async fn cancel(&self, patience: Duration) -> Delivery {
+        let attempt = async || {
+            let id = self
+                .find_id()
+                .await?
+                .ok_or_else(|| CallError::Refused("the agent has no such task".into()))?;
+            let client = self.agent.client();
+            match client.cancel(&id).await {
+                Err(CallError::Refused(_)) => client.get(&id).await,
+                outcome => outcome,
+            }
+        };
+        let until_ended = async {
+            for failures in 0.. {
+                match attempt().await {
+                    Ok(task) if task.status.state.is_terminal() => return Delivery::Ended(Box::new(task)),
+                    Err(CallError::Refused(why)) => return self.lost(why),
+                    _ => sleep(retry_wait(failures)).await,
+                }
+            }
+            unconfirmed()
+        };
+        timeout(patience, until_ended).await.unwrap_or_else(|_| unconfirmed())
+    }
+
+    async fn follow(&self, request: &SendRequest, stop: &CancellationToken) -> Delivery {
+        let (started, mut failures) = (Instant::now(), 0);
+        loop {
+            if stop.is_cancelled() {
+                return Delivery::NotTaken("the task was stopped first".into());
+            }
+            match self.send(request).await {
+                Ok(Some(task)) => return Delivery::Ended(Box::new(task)),
+                Ok(None) | Err(CallError::Broken(_)) => return self.rejoin().await,
+                Err(CallError::NotNow(_)) if started.elapsed() < ABSENCE_MAX => {
+                    let _ = timeout(retry_wait(failures), stop.cancelled()).await;
+                    failures += 1;
+                }
+                Err(error) => return Delivery::NotTaken(self.shown(error.to_string())),
+            }
+        }
+    }
+
+    /// `None` means that the task was taken, and has not been seen to end.
+    async fn send(&self, request: &SendRequest) -> a2a_client::Result<Option<Task>> {
+        let client = self.agent.client();
+        if request.configuration.return_immediately {
+            let mut task = Task::default();
+            self.absorb(&mut task, client.send(request).await?);
+            return Ok(Some(task).filter(|task| task.status.state.is_terminal()));
+        }
+        self.read(client.stream(request).await?).await
+    }
+
+    async fn read(&self, mut events: EventStream) -> a2a_client::Result<Option<Task>> {
+        let (mut task, mut answer_bytes, mut has_begun) = (Task::default(), 0, false);
+        loop {
+            let event = match events.next().await {
+                Ok(Some(event)) => event,
+                Err(refusal @ CallError::Refused(_)) if !has_begun => return Err(refusal),
+                Ok(None) | Err(_) => return Ok(None),
+            };
+            has_begun = true;
+            // A stream may open with the very pause that is being answered.
+            let may_be_old = matches!(event, Event::Task(_));
+            if let Event::ArtifactUpdate(update) = &event {
+                answer_bytes += update
+                    .artifact
+                    .parts
+                    .iter()
+                    .map(|part| part.text.as_ref().map_or(1 << 16, String::len))
+                    .sum::<usize>();
+                if answer_bytes > ANSWER_BYTES_MAX && !task.artifacts.is_empty() {
+                    continue;
+                }
+            }
+            self.absorb(&mut task, event);
+            let state = task.status.state;
+            if state.is_terminal() || (state.is_ending() && !may_be_old) {
+                events.finish().await;
+                return Ok(Some(task));
+            }
+        }
+    }
+
+    fn absorb(&self, task: &mut Task, event: Event) {
+        match event {
+            // An agent may answer with a message and no task.
+            Event::Message(message) if task.id.is_empty() => {
+                task.status = TaskStatus { state: TaskState::Completed, ..TaskStatus::default() };
+                task.artifacts = vec![Artifact { parts: message.parts, ..Artifact::default() }];
+                task.metadata = message.metadata;
+            }
+            event => task.apply(event),
+        }
+        if !task.id.is_empty() && self.task_id.borrow().is_none() {
+            self.task_id.send_replace(Some(task.id.clone()));
+        }
+    }
+
+    /// Follows a task whose stream is gone, by a new stream if the agent gives one and else by polling.
+    async fn rejoin(&self) -> Delivery {
+        let (mut heard_at, mut failures) = (Instant::now(), 0);
+        loop {
+            let look = async {
+                let Some(id) = self.find_id().await? else { return Ok(None) };
+                self.agent.client().get(&id).await.map(Some)
+            };
+            match look.await {
+                Ok(Some(task)) if task.status.state.is_ending() => return Delivery::Ended(Box::new(task)),
+                Ok(Some(task)) => {
+                    if self.agent.can_stream()
+                        && let Ok(events) = self.agent.client().subscribe(&task.id).await
+                        && let Ok(Some(task)) = self.read(events).await
+                    {
+                        return Delivery::Ended(Box::new(task));
+                    }
+                    (heard_at, failures) = (Instant::now(), 0);
+                    sleep(POLL_INTERVAL).await;
+                }
+                Ok(None) if heard_at.elapsed() > ARRIVAL_WAIT => {
+                    return self.lost("the connection broke, and the agent has no such task".into());
+                }
+                Err(CallError::Refused(why)) => return self.lost(why),
+                Err(error) if heard_at.elapsed() > ABSENCE_MAX => return self.lost(error.to_string()),
+                Ok(None) | Err(_) => {
+                    sleep(retry_wait(failures)).await;
+                    failures += 1;
+                }
+            }
+        }
+    }
+
+    async fn find_id(&self) -> a2a_client::Result<Option<String>> {
+        if self.task_id.borrow().is_none() {
+            self.task_id.send_replace(self.agent.client().find(&self.context_id, &self.message_id).await?);
+        }
+        Ok(self.task_id.borrow().clone())
+    }
+
+    fn lost(&self, why: String) -> Delivery {
+        Delivery::Lost(self.shown(why))
+    }
+
+    fn shown(&self, text: String) -> String {
+        brief(self.agent.credentials.redact(text))
+    }
+}
+
+fn unconfirmed() -> Delivery {
+    Delivery::Lost("the agent did not confirm that it had stopped".into())
+}
+
+fn retry_wait(failures: u32) -> Duration {
+    backoff(failures, Duration::from_millis(50), Duration::from_secs(2))
+}

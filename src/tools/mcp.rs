@@ -1,0 +1,275 @@
+//! A connection to an MCP server over streamable HTTP, kept up in the background.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use rmcp::{
+    ClientHandler, RoleClient, ServiceError,
+    model::{CallToolRequestParams, CallToolResponse, ClientConfig, Implementation, ProtocolVersion},
+    service::{
+        ClientCacheConfig, ClientLifecycleMode, NotificationContext, RunningService,
+        serve_client_with_lifecycle,
+    },
+    transport::{
+        StreamableHttpClientTransport, common::client_side_sse::ExponentialBackoff,
+        streamable_http_client::StreamableHttpClientTransportConfig,
+    },
+};
+use serde_json::{Map, Value, json};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout, timeout_at},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Changes, PATIENCE, brief};
+use crate::{
+    api,
+    bundle::{McpServer, Problem, ProblemKind},
+    conversation::ToolDefinition,
+    http::{Credentials, Secrets, retry::backoff, root_cause},
+};
+
+/// Longer than the 10 s for which rmcp awaits an answer to its probe of the newer protocol.
+const CONTACT_TIMEOUT: Duration = Duration::from_secs(15);
+const RELIST_INTERVAL: Duration = Duration::from_secs(30);
+const RELIST_INTERVAL_MIN: Duration = Duration::from_millis(250);
+const REPLY_BYTES_MAX: usize = 16 << 20;
+const TOOL_PAGES_MAX: usize = 100;
+const CALLS_AT_ONCE_MAX: usize = 1024;
+
+type Session = RunningService<RoleClient, Handler>;
+
+#[derive(Default)]
+struct State {
+    session: Option<Arc<Session>>,
+    /// Kept while the server is away, so that the model's prompt does not change.
+    tools: Arc<Vec<ToolDefinition>>,
+    trouble: Option<String>,
+}
+
+pub struct Server {
+    name: String,
+    timeout: api::Duration,
+    credentials: Credentials,
+    state: watch::Receiver<State>,
+    recheck: Arc<Notify>,
+    started: Instant,
+    _keeper: AbortOnDropHandle<()>,
+}
+
+impl Server {
+    /// `old` is the connection to the same URL under the previous bundle.
+    pub(super) fn start(
+        spec: &McpServer,
+        secrets: &Secrets,
+        old: Option<&Arc<Self>>,
+        changes: &Changes,
+    ) -> Result<Arc<Self>, Problem> {
+        let credentials = Credentials::of(&spec.remote, secrets)?;
+        if let Some(old) = old.filter(|old| old.credentials == credentials && old.timeout == spec.timeout) {
+            return Ok(old.clone());
+        }
+        let (state, receiver) = watch::channel(State {
+            tools: old.map(|old| old.tools()).unwrap_or_default(),
+            ..State::default()
+        });
+        let (url, recheck) = (spec.remote.url.clone(), Arc::new(Notify::new()));
+        let keeper = Keeper {
+            http: credentials.client(&url)?,
+            url,
+            state,
+            recheck: recheck.clone(),
+            changes: changes.clone(),
+        };
+        Ok(Arc::new(Self {
+            name: spec.name.clone(),
+            timeout: spec.timeout,
+            credentials,
+            state: receiver,
+            recheck,
+            started: Instant::now(),
+            _keeper: AbortOnDropHandle::new(tokio::spawn(keeper.run())),
+        }))
+    }
+
+    pub(super) fn tools(&self) -> Arc<Vec<ToolDefinition>> {
+        self.state.borrow().tools.clone()
+    }
+
+    pub(super) fn has_tool(&self, name: &str) -> bool {
+        self.state.borrow().tools.iter().any(|tool| tool.name == name)
+    }
+
+    pub(super) fn problem(&self) -> Option<Problem> {
+        let (state, name) = (self.state.borrow(), &self.name);
+        match &state.trouble {
+            Some(why) => Some(ProblemKind::ToolServerUnavailable.because(format!(
+                "ToolServer \"{name}\" is unavailable; check that it runs, and its url and headers: {}",
+                brief(self.credentials.redact(why.clone()))
+            ))),
+            None => state
+                .session
+                .is_none()
+                .then(|| ProblemKind::Connecting.because(format!("connecting to ToolServer \"{name}\""))),
+        }
+    }
+
+    pub(super) async fn first_contact(&self) {
+        let is_settled = |state: &State| state.session.is_some() || state.trouble.is_some();
+        if !is_settled(&self.state.borrow()) {
+            let _ = timeout_at(self.started + PATIENCE, self.state.clone().wait_for(is_settled)).await;
+        }
+    }
+
+    /// The result as text, or why there is none. A call is sent again only if the server answers that
+    /// the session has expired, which means that it did not run. Dropping this cancels the call.
+    pub async fn call(&self, tool: String, arguments: Map<String, Value>) -> Result<String, String> {
+        let name = &self.name;
+        let session = self
+            .session()
+            .await
+            .ok_or_else(|| format!("the tool server {name} is unavailable, and the tool did not run"))?;
+        let mut params = CallToolRequestParams::new(tool);
+        params.arguments = Some(arguments);
+        let unknown = "whether the tool ran is unknown, and it was not tried again";
+        let outcome = match timeout(self.timeout.0, session.call_tool_once(params)).await {
+            Ok(Ok(CallToolResponse::Complete(result))) => text_of(json!(result)),
+            Ok(Ok(_)) => {
+                Err("the tool asked for input or a background task, which this agent cannot give".into())
+            }
+            Ok(Err(ServiceError::McpError(error))) => Err(error.message.into()),
+            Ok(Err(error)) => {
+                self.recheck.notify_one();
+                Err(format!(
+                    "the connection to the tool server {name} failed; {unknown}: {}",
+                    root_cause(&error)
+                ))
+            }
+            Err(_) => Err(format!("the tool gave no result within {}; {unknown}", self.timeout)),
+        };
+        outcome.map(|text| self.credentials.redact(text)).map_err(|text| self.credentials.redact(text))
+    }
+
+    async fn session(&self) -> Option<Arc<Session>> {
+        let mut state = self.state.clone();
+        if state.borrow().session.is_none() {
+            self.recheck.notify_one();
+        }
+        timeout(PATIENCE, state.wait_for(|state| state.session.is_some())).await.ok()?.ok()?.session.clone()
+    }
+}
+
+/// Models here read only text, so other content is named and left out.
+fn text_of(mut result: Value) -> Result<String, String> {
+    let describe = |block: &mut Value| match (block["text"].take(), block["resource"]["text"].take()) {
+        (Value::String(text), _) | (_, Value::String(text)) => text,
+        _ if block["type"] == "resource_link" => format!("[resource: {}]", block["uri"]),
+        _ => format!("[{} content left out]", block["type"].as_str().unwrap_or("unknown")),
+    };
+    let mut texts: Vec<String> =
+        result["content"].as_array_mut().into_iter().flatten().map(describe).collect();
+    if texts.is_empty() {
+        texts.push(result.get("structuredContent").map_or("[no output]".into(), Value::to_string));
+    }
+    if result["isError"] == true { Err(texts.join("\n")) } else { Ok(texts.join("\n")) }
+}
+
+struct Handler(Arc<Notify>);
+
+impl ClientHandler for Handler {
+    fn get_info(&self) -> ClientConfig {
+        ClientConfig::new(Default::default(), Implementation::new("cardinal", env!("CARGO_PKG_VERSION")))
+    }
+
+    async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
+        self.0.notify_one();
+    }
+}
+
+struct Keeper {
+    http: reqwest::Client,
+    url: String,
+    state: watch::Sender<State>,
+    recheck: Arc<Notify>,
+    changes: Changes,
+}
+
+impl Keeper {
+    async fn run(self) {
+        let mut failures = 0;
+        loop {
+            let contact =
+                timeout(CONTACT_TIMEOUT, self.list_tools()).await.context("it does not answer").flatten();
+            let wait = match contact {
+                Ok(_) => RELIST_INTERVAL,
+                Err(_) => backoff(failures, RELIST_INTERVAL_MIN, Duration::from_secs(5)),
+            };
+            failures = if contact.is_ok() { 0 } else { failures + 1 };
+            self.publish(contact);
+            sleep(RELIST_INTERVAL_MIN).await;
+            let _ = timeout(wait, self.recheck.notified()).await;
+        }
+    }
+
+    fn publish(&self, contact: anyhow::Result<(Arc<Session>, Vec<ToolDefinition>)>) {
+        let mut has_changed = false;
+        self.state.send_modify(|state| {
+            let new = match contact {
+                Ok((session, tools)) => {
+                    State { session: Some(session), tools: Arc::new(tools), trouble: None }
+                }
+                // The first cause stands, as later ones differ only in ports and wording.
+                Err(error) => State {
+                    session: None,
+                    tools: state.tools.clone(),
+                    trouble: state.trouble.clone().or(Some(error.root_cause().to_string())),
+                },
+            };
+            has_changed = new.tools != state.tools
+                || new.trouble != state.trouble
+                || new.session.is_some() != state.session.is_some();
+            *state = new;
+        });
+        if has_changed {
+            self.changes.send_modify(|count| *count += 1);
+        }
+    }
+
+    async fn list_tools(&self) -> anyhow::Result<(Arc<Session>, Vec<ToolDefinition>)> {
+        let known = self.state.borrow().session.clone();
+        let session = match known {
+            Some(session) => session,
+            None => Arc::new(self.connect().await?),
+        };
+        let listed = session.list_all_tools_with_max_pages(TOOL_PAGES_MAX).await?.items;
+        let define = |tool: rmcp::model::Tool| ToolDefinition {
+            name: tool.name.into(),
+            description: tool.description.unwrap_or_default().into(),
+            parameters: Value::Object(Arc::unwrap_or_clone(tool.input_schema)),
+        };
+        let mut tools: Vec<_> = listed.into_iter().map(define).collect();
+        tools.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok((session, tools))
+    }
+
+    async fn connect(&self) -> anyhow::Result<Session> {
+        let mut config = StreamableHttpClientTransportConfig::with_uri(self.url.as_str())
+            .max_concurrent_requests(CALLS_AT_ONCE_MAX)
+            .max_sse_event_size(REPLY_BYTES_MAX)
+            .max_json_response_size(REPLY_BYTES_MAX);
+        let mut reconnects = ExponentialBackoff::default();
+        reconnects.max_times = Some(2);
+        config.retry_config = Arc::new(reconnects);
+        let lifecycle = ClientLifecycleMode::Auto {
+            preferred_versions: vec![ProtocolVersion::LATEST],
+            legacy_version: Some(ProtocolVersion::LATEST_WITH_INITIALIZE),
+        };
+        let transport = StreamableHttpClientTransport::with_client(self.http.clone(), config);
+        let session =
+            serve_client_with_lifecycle(Handler(self.recheck.clone()), transport, lifecycle).await?;
+        // The cache would serve a dead server's tools as if it had answered.
+        session.set_response_cache_config(ClientCacheConfig::disabled()).await;
+        Ok(session)
+    }
+}
