@@ -1,5 +1,6 @@
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
+export CARDINAL_TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cardinal
 IMAGE ?= localhost/cardinal:$(VERSION)
 ARCHIVE := $(TARGET)/cardinal-image.tar
 

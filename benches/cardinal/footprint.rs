@@ -40,7 +40,7 @@ pub async fn run() {
     row("Idle private memory, MiB", &private);
     row("The same with the program's own pages, which pods on a node share, MiB", &with_program);
 
-    let mut rig = Rig::start(Api::OpenAI, 20, json!({})).await;
+    let mut rig = Rig::start(Api::OpenAI, 20, json!({}), &[]).await;
     let pid = rig.process.child.id();
     let (before, gate) = (memory_mib(pid, &ANONYMOUS), Gate::new());
     rig.provider.script(std::iter::repeat_n(Reply::held(&gate), STREAMS));

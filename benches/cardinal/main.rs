@@ -1,10 +1,12 @@
 //! `make bench`. The first argument picks `local` or `cluster`; a second keeps only the sections
 //! whose name contains it.
 
+mod budgets;
 mod cluster;
 mod commands;
 mod footprint;
 mod measure;
+mod rounds;
 #[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/system/support/mod.rs"]
 mod support;
@@ -23,6 +25,15 @@ async fn main() {
     }
     if wanted("tasks") {
         tasks::run().await;
+    }
+    if wanted("rounds") {
+        rounds::run().await;
+    }
+    if wanted("tokenizer") {
+        budgets::tokenizer().await;
+    }
+    if wanted("trees") {
+        budgets::trees().await;
     }
     if wanted("footprint") {
         footprint::run().await;

@@ -23,14 +23,21 @@ pub struct Rig {
     pub pod: Pod,
 }
 
+pub fn answer(chunks: usize) -> Reply {
+    Reply::of(
+        std::iter::repeat_n(text("word "), chunks)
+            .chain([Step::Stop("stop"), Step::Close])
+            .collect::<Vec<_>>(),
+    )
+}
+
 impl Rig {
-    pub async fn start(api: Api, chunks: usize, spec: Value) -> Self {
+    pub async fn start(api: Api, chunks: usize, spec: Value, others: &[Value]) -> Self {
         let provider = Provider::start().await;
-        let steps: Vec<_> =
-            std::iter::repeat_n(text("word "), chunks).chain([Step::Stop("stop"), Step::Close]).collect();
-        provider.under_load(move |_| Reply::of(steps.clone()));
+        let reply = answer(chunks);
+        provider.under_load(move |_| reply.clone());
         let model = provider.model(api, json!({"pricing": {"inputPerMillion": 3, "outputPerMillion": 15}}));
-        let pod = Pod::prepare(&[model, agent("helper", spec)]).await;
+        let pod = Pod::prepare(&[&[model, agent("helper", spec)], others].concat()).await;
         let (process, client) = pod.serve().await;
         Self { provider, process, client, pod }
     }
@@ -104,11 +111,11 @@ pub async fn run() {
         ("Stream, 2,000 chunks", Api::OpenAI, 2000, "Hi", 32, 128),
         ("Stream, 1 MB prompt", Api::OpenAI, 20, &large, 8, 64),
     ] {
-        let rig = Rig::start(api, chunks, json!({})).await;
+        let rig = Rig::start(api, chunks, json!({}), &[]).await;
         rig.measure(name, clients, count, async |_| rig.stream(message(question), chunks).await).await;
     }
 
-    let rig = Rig::start(Api::OpenAI, 20, json!({})).await;
+    let rig = Rig::start(Api::OpenAI, 20, json!({}), &[]).await;
     let ids = RefCell::new(Vec::new());
     let send = async |_| {
         let task = rig.client.send("Hi").await;

@@ -20,6 +20,8 @@ pub struct Books {
     pub tools: Vec<String>,
     /// Each call's name and arguments.
     pub runs: Vec<(String, Value)>,
+    /// What `read` gives, in turn.
+    pub readings: std::collections::VecDeque<String>,
     pub cancels: usize,
     pub headers: HeaderMap,
     /// Sessions of an earlier deployment get a 404.
@@ -98,10 +100,11 @@ async fn respond(State(server): State<Mcp>, headers: HeaderMap, Json(request): J
                     server.gate.cancelled().await;
                     "at last".into()
                 }
+                "read" => server.with(|books| books.readings.pop_front().unwrap()),
                 "huge" => "data ".repeat(400_000),
                 "fail" => format!("refused {:?}", headers.get("authorization")),
                 "crash" => return StatusCode::BAD_GATEWAY.into_response(),
-                _ => arguments["text"].as_str().map_or(format!("{name} {arguments}"), String::from),
+                _ => format!("{name} {arguments}"),
             };
             json!({"content": [{"type": "text", "text": text}], "isError": name == "fail"})
         }
