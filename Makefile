@@ -8,10 +8,10 @@ ARCHIVE := $(TARGET)/cardinal-image.tar
 in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(ARCHIVE)']"
 
 .NOTPARALLEL:
-.PHONY: help demo demo-down test lint bench image generate tools can-host
+.PHONY: help demo demo-down test lint bench conformance image generate tools can-host
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 18
 
 demo: can-host tools image ## Show agents on a throwaway cluster with a small real model
 	@scripts/demo $(ARCHIVE)
@@ -20,6 +20,7 @@ demo-down: ## Remove the demo's cluster
 	scripts/cluster down
 
 test: can-host lint image ## Run the linters and every test, the cluster's included
+	@scripts/install-tools --tests
 	cargo test --locked
 	cargo test --locked --test system $(call in_cluster,test) -- --ignored --test-threads 4 $(ONLY)
 
@@ -29,6 +30,9 @@ lint: tools ## Run the linters
 bench: can-host tools image ## Measure speed and memory
 	cargo bench --locked --bench cardinal -- local $(ONLY)
 	cargo bench --locked --bench cardinal $(call in_cluster,bench) -- cluster $(ONLY)
+
+conformance: ## Run the A2A compatibility kit; KIT is its folder, with its .venv
+	cargo test --locked --bench cardinal -- conformance $(KIT)
 
 image: ## Build the image as an archive, with no Docker; IMAGE names it
 	cargo build --locked --release

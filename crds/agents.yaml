@@ -74,6 +74,38 @@ spec:
                       type: string
                     maxItems: 256
                     type: array
+                  oidc:
+                    description: Callers from outside the cluster, by the tokens of an OpenID Connect issuer.
+                    items:
+                      description: Admits the tokens of an issuer.
+                      properties:
+                        audience:
+                          description: What the token's `aud` must be, or include.
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                        claims:
+                          additionalProperties:
+                            type: string
+                          description: >-
+                            Claims that must each have this value, or be a list that includes it. Without
+                            any, everyone who can get a token for the audience is admitted.
+                          type: object
+                        issuer:
+                          description: >-
+                            The issuer, exactly as its tokens' `iss` has it. Its keys are found by
+                            discovery.
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an http or https URL with no credentials or fragment
+                            rule: self.matches('^https?://[^/?#@ ]+([/?][^# ]*)?$') && isURL(self)
+                      required:
+                      - audience
+                      - issuer
+                      type: object
+                    maxItems: 16
+                    type: array
                   serviceAccounts:
                     description: Single ServiceAccounts that may call the agent.
                     items:
@@ -99,9 +131,9 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: >-
-                    anonymous lets everyone in, so it cannot be combined with namespaces or
-                    serviceAccounts
-                  rule: "!(has(self.anonymous) && self.anonymous && (has(self.namespaces) || has(self.serviceAccounts)))"
+                    anonymous lets everyone in, so it cannot be combined with namespaces,
+                    serviceAccounts or oidc
+                  rule: "!(has(self.anonymous) && self.anonymous && (has(self.namespaces) || has(self.serviceAccounts) || has(self.oidc)))"
               askUser:
                 description: >-
                   Gives the model the tool `ask_user`, which pauses the task until the caller
@@ -230,6 +262,13 @@ spec:
                     x-kubernetes-validations:
                     - message: must be an http or https URL with no credentials or fragment
                       rule: self.matches('^https?://[^/?#@ ]+([/?][^# ]*)?$') && isURL(self)
+                  grpcAddress:
+                    description: >-
+                      The `host:port` at which callers outside the cluster reach gRPC, which cannot
+                      share a path.
+                    maxLength: 256
+                    minLength: 1
+                    type: string
                   iconUrl:
                     description: Where the agent's icon is.
                     maxLength: 2048
@@ -238,12 +277,19 @@ spec:
                     - message: must be an http or https URL with no credentials or fragment
                       rule: self.matches('^https?://[^/?#@ ]+([/?][^# ]*)?$') && isURL(self)
                   url:
-                    description: The URL at which callers reach the agent. Defaults to its Service's.
+                    description: >-
+                      The URL at which callers outside the cluster reach the agent; it may have a
+                      path. Callers that come by the Service are given the Service's URL.
                     maxLength: 2048
                     type: string
                     x-kubernetes-validations:
                     - message: must be an http or https URL with no credentials or fragment
                       rule: self.matches('^https?://[^/?#@ ]+([/?][^# ]*)?$') && isURL(self)
+                  v03:
+                    description: >-
+                      Whether the card also has A2A 0.3's fields. Defaults to true. Turn it off for a
+                      validator that refuses unknown fields.
+                    type: boolean
                   version:
                     description: The agent's version, as a string. Defaults to `1.0.0`.
                     maxLength: 256
@@ -1253,6 +1299,13 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a whole number from 1 to 2147483647
                       rule: int(self) >= 1 && int(self) <= 2147483647
+                  serviceAccountAnnotations:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      Annotations for the ServiceAccount that is made for the agent, such as a
+                      cloud's role.
+                    type: object
                   serviceAccountName:
                     description: >-
                       An existing ServiceAccount to run as, in place of one made for the agent.
@@ -1306,6 +1359,17 @@ spec:
                 maxLength: 4096
                 minLength: 1
                 type: string
+              fallbackModelConfigs:
+                description: >-
+                  ModelConfigs to try in turn when a call has failed, retries included, before
+                  writing any text.
+                items:
+                  example: my-name
+                  maxLength: 253
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                  type: string
+                maxItems: 4
+                type: array
               maxToolResultBytes:
                 description: >-
                   The most bytes of a tool's result that the model gets; a marker shows the cut.
@@ -1323,6 +1387,29 @@ spec:
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
+              outputSchema:
+                description: >-
+                  A JSON Schema that the answer must fit. A task then ends with a data part, or
+                  fails.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              pushNotifications:
+                description: Lets callers ask to be notified when a task ends or pauses.
+                properties:
+                  allowedUrls:
+                    description: Notifications go only to these URLs and to paths under them.
+                    items:
+                      maxLength: 2048
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an http or https URL with no credentials or fragment
+                        rule: self.matches('^https?://[^/?#@ ]+([/?][^# ]*)?$') && isURL(self)
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                required:
+                - allowedUrls
+                type: object
               skills:
                 description: >-
                   The skills on the Agent Card. Defaults to one skill made from the name and
@@ -1711,6 +1798,9 @@ spec:
                             date:
                               description: The period's first day.
                               type: string
+                            hasEstimates:
+                              description: Whether any call was charged by estimate.
+                              type: boolean
                             held:
                               description: What running calls have reserved.
                               properties:
@@ -1746,6 +1836,9 @@ spec:
                             date:
                               description: The period's first day.
                               type: string
+                            hasEstimates:
+                              description: Whether any call was charged by estimate.
+                              type: boolean
                             held:
                               description: What running calls have reserved.
                               properties:

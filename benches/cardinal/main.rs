@@ -1,10 +1,12 @@
 //! `make bench`. The first argument picks `local` or `cluster`; a second keeps only the sections
-//! whose name contains it.
+//! whose name contains it. `make conformance` passes `conformance` and the kit's folder.
 
 mod budgets;
 mod cluster;
 mod commands;
+mod conformance;
 mod footprint;
+mod interfaces;
 mod measure;
 mod rounds;
 #[allow(dead_code, reason = "the tests use more of it")]
@@ -17,6 +19,9 @@ async fn main() {
     let mut args = std::env::args().skip(1).filter(|arg| !arg.starts_with('-'));
     let (place, filter) = (args.next().unwrap_or("local".into()), args.next().unwrap_or_default());
     let wanted = |section: &str| section.contains(&filter);
+    if place == "conformance" {
+        return conformance::run(&filter).await;
+    }
     if place == "cluster" {
         if wanted("cluster") {
             cluster::run().await;
@@ -25,6 +30,9 @@ async fn main() {
     }
     if wanted("tasks") {
         tasks::run().await;
+    }
+    if wanted("interfaces") {
+        interfaces::run().await;
     }
     if wanted("rounds") {
         rounds::run().await;

@@ -104,14 +104,13 @@ impl Rig {
 pub async fn run() {
     table(&["Work", "Clients", "Per second", "CPU ms each", "Median ms", "p99 ms", "First token ms"]);
     let large = "A long report. ".repeat(70_000);
-    for (name, api, chunks, question, clients, count) in [
-        ("Stream, 20 chunks", Api::OpenAI, 20, "Hi", 1, 500),
-        ("Stream, 20 chunks", Api::OpenAI, 20, "Hi", 256, 5000),
-        ("The same from Anthropic", Api::Anthropic, 20, "Hi", 256, 5000),
-        ("Stream, 2,000 chunks", Api::OpenAI, 2000, "Hi", 32, 128),
-        ("Stream, 1 MB prompt", Api::OpenAI, 20, &large, 8, 64),
+    for (name, chunks, question, clients, count) in [
+        ("Stream, 20 chunks", 20, "Hi", 1, 500),
+        ("Stream, 20 chunks", 20, "Hi", 256, 5000),
+        ("Stream, 2,000 chunks", 2000, "Hi", 32, 128),
+        ("Stream, 1 MB prompt", 20, &large, 8, 64),
     ] {
-        let rig = Rig::start(api, chunks, json!({}), &[]).await;
+        let rig = Rig::start(Api::OpenAI, chunks, json!({}), &[]).await;
         rig.measure(name, clients, count, async |_| rig.stream(message(question), chunks).await).await;
     }
 

@@ -12,6 +12,12 @@ image:
 #   gpt-4o: {currency: USD, inputPerMillion: "2.50", outputPerMillion: "10"}
 prices: {}
 
+cardSigning:
+  # A Secret in this namespace with a P-256 or RSA private key, as PEM, to sign every Agent Card with.
+  # The controller reads it when it starts.
+  secretName: ""
+  key: tls.key
+
 crds:
   # Install and upgrade the CRDs. Uninstalling leaves them, and so every Agent, in place.
   enabled: true

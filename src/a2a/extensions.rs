@@ -28,6 +28,7 @@ pub enum Reason {
     DepthExceeded,
     ContextWindow,
     ModelRefused,
+    InvalidOutput,
     ProviderError,
     Interrupted,
     Suspended,

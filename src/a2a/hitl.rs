@@ -93,7 +93,10 @@ impl Request {
 
     /// The same request as a parent puts it. `call` is the parent's call to the child.
     pub fn through(&self, call: Tool, child: Nested) -> Self {
-        let nested = Some(Nested { tools: self.tools_to_decide().to_vec(), ..child });
+        // A person needs to know who will act, however deep that agent is.
+        let (Self::Approval { nested: below, .. } | Self::Questions { nested: below, .. }) = self;
+        let subagent_name = below.as_ref().map_or(child.subagent_name, |below| below.subagent_name.clone());
+        let nested = Some(Nested { tools: self.tools_to_decide().to_vec(), subagent_name, ..child });
         match self.clone() {
             Self::Approval { .. } => Self::Approval { tools: vec![call], nested },
             Self::Questions { id, questions, .. } => Self::Questions { id, questions, nested },

@@ -1,6 +1,6 @@
 //! The JSON-RPC 2.0 envelope.
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 
 use super::{Error, ErrorKind};
@@ -45,13 +45,11 @@ impl<'a> Request<'a> {
         self.method.as_str().ok_or_else(|| ErrorKind::InvalidRequest.because("`method` must be a string"))
     }
 
-    pub fn params<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        let text = self.params.map_or("{}", RawValue::get);
-        if !text.starts_with('{') {
-            return Err(ErrorKind::InvalidParams.because("`params` must be an object"));
-        }
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))
-            .map_err(|error| ErrorKind::InvalidParams.because(format!("invalid params: {error}")))
+    /// The parameters' JSON text.
+    pub fn params(&self) -> Result<&'a str, Error> {
+        Some(self.params.map_or("{}", RawValue::get))
+            .filter(|text| text.starts_with('{'))
+            .ok_or_else(|| ErrorKind::InvalidParams.because("`params` must be an object"))
     }
 }
 
@@ -67,13 +65,7 @@ pub fn success<T: Serialize>(id: &Value, result: T) -> Success<'_, T> {
 }
 
 pub fn failure(id: &Value, error: &Error) -> Value {
-    let (code, reason) = error.kind.identity();
-    let info = json!({
-        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
-        "reason": reason,
-        "domain": "a2a-protocol.org",
-    });
-    json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": error.message, "data": [info]}})
+    json!({"jsonrpc": "2.0", "id": id, "error": {"code": error.kind.codes().jsonrpc, "message": error.message, "data": [error.info()]}})
 }
 
 /// A response, as a client reads it.

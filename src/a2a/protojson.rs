@@ -28,6 +28,11 @@ pub fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>
     }
 }
 
+/// Other agents write times with no zone, or none at all, and nothing here depends on theirs.
+pub fn timestamp<'de, D: Deserializer<'de>>(deserializer: D) -> Result<jiff::Timestamp, D::Error> {
+    Ok(Option::<String>::deserialize(deserializer)?.and_then(|text| text.parse().ok()).unwrap_or_default())
+}
+
 /// Declares an enum that is written by name, and read by name or by number.
 macro_rules! proto_enum {
     ($name:ident { $($variant:ident = $text:literal),+ $(,)? }) => {

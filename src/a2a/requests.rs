@@ -1,6 +1,6 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use super::{
     Message, Metadata, Task, TaskState,
@@ -22,7 +22,7 @@ pub struct SendConfiguration {
     #[serde(alias = "accepted_output_modes", deserialize_with = "or_default")]
     pub accepted_output_modes: Vec<String>,
     #[serde(alias = "task_push_notification_config", skip_serializing_if = "Option::is_none")]
-    pub task_push_notification_config: Option<Value>,
+    pub task_push_notification_config: Option<PushConfig>,
     #[serde(alias = "history_length", deserialize_with = "count", skip_serializing_if = "Option::is_none")]
     pub history_length: Option<usize>,
     #[serde(alias = "return_immediately", deserialize_with = "or_default")]
@@ -63,4 +63,47 @@ pub struct ListResponse {
     pub next_page_token: String,
     pub page_size: usize,
     pub total_size: u64,
+}
+
+/// Where to send a task's notifications.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PushConfig {
+    #[serde(deserialize_with = "or_default")]
+    pub id: String,
+    #[serde(alias = "task_id", deserialize_with = "or_default")]
+    pub task_id: String,
+    pub url: String,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
+    pub token: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub authentication: Option<Authentication>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Authentication {
+    #[serde(deserialize_with = "or_default")]
+    pub scheme: String,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
+    pub credentials: String,
+}
+
+impl PushConfig {
+    pub fn authorization(&self) -> Option<String> {
+        self.authentication
+            .as_ref()
+            .filter(|it| !it.credentials.is_empty())
+            .map(|it| format!("{} {}", it.scheme, it.credentials))
+    }
+}
+
+/// The parameters of getting, listing and deleting push configurations.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PushRequest {
+    #[serde(alias = "task_id")]
+    pub task_id: String,
+    #[serde(deserialize_with = "or_default")]
+    pub id: String,
 }

@@ -2,7 +2,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::protojson::{or_default, proto_enum};
+use super::protojson::{or_default, proto_enum, timestamp};
 
 pub type Metadata = Map<String, Value>;
 
@@ -117,7 +117,7 @@ pub struct TaskStatus {
     pub state: TaskState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<Message>,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "timestamp")]
     pub timestamp: Timestamp,
 }
 

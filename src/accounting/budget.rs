@@ -96,6 +96,8 @@ pub struct Room {
     pub spent: Charge,
     /// Reserved by calls that are still running.
     pub held: Charge,
+    /// Whether `spent` includes calls or children that never reported.
+    pub has_estimates: bool,
 }
 
 impl Room {
@@ -150,9 +152,12 @@ impl Plan {
         let (left, pricing) = (room.left(), self.pricing.as_ref());
         let least = Charge::at_most(self.input_tokens, OUTPUT_TOKENS_MIN.min(self.max_tokens), pricing);
         let short = |unit: &str, [need, cap, spent, held]: [&dyn fmt::Display; 4]| {
-            let name = room.name;
+            let (name, note) = (
+                room.name,
+                if room.has_estimates { "; what never reported its usage is charged in full" } else { "" },
+            );
             Shortfall(format!(
-                "{name} cannot cover the next model call: it needs {need} {unit}, and of {cap}, {spent} are spent and {held} held"
+                "{name} cannot cover the next model call: it needs {need} {unit}, and of {cap}, {spent} are spent and {held} held{note}"
             ))
         };
         let mut affordable = u64::MAX;
@@ -172,8 +177,7 @@ impl Plan {
             if left < least.cost {
                 return Err(short(&pricing.currency, [&least.cost, &cap, &room.spent.cost, &room.held.cost]));
             }
-            affordable =
-                affordable.min(pricing.output_for(left.minus(pricing.ceiling(self.input_tokens, 0))));
+            affordable = affordable.min(pricing.output_for(left, self.input_tokens));
         }
         Ok(affordable)
     }

@@ -8,9 +8,18 @@ use super::{Charge, Cost, CostSource, ModelSpend, Pricing, Spend, Tokens};
 pub struct Reported {
     pub model: Option<String>,
     pub tokens: Tokens,
+    /// The part of the cache writes that has the longer lifetime, and its own price.
+    pub long_cache_write_tokens: u64,
     pub cost: Option<Cost>,
     /// False for the running counts that some providers send before the end.
     pub is_final: bool,
+}
+
+impl Reported {
+    /// No real call is free of tokens: servers that do not count send zeros.
+    pub fn of(tokens: Tokens, is_final: bool) -> Self {
+        Self { tokens, is_final: is_final && tokens.total_tokens > 0, ..Self::default() }
+    }
 }
 
 /// Whether a call is on the provider's bill.
@@ -58,13 +67,15 @@ impl Call {
     }
 
     pub fn settle(&mut self, bill: Bill, pricing: Option<&Pricing>) {
-        let Bill::Due(Reported { model, tokens, cost, is_final }) = bill else {
+        let Bill::Due(Reported { model, tokens, long_cache_write_tokens, cost, is_final }) = bill else {
             self.charged = Some(Charge::default());
             self.spent.spend = Spend::default();
             return;
         };
         // Pricing no tokens would show an unknown cost as zero.
-        let priced = pricing.filter(|_| tokens.total_tokens > 0).map(|prices| prices.cost(&tokens));
+        let priced = pricing
+            .filter(|_| tokens.total_tokens > 0)
+            .map(|prices| prices.cost(&tokens, long_cache_write_tokens));
         // Budgets are in the currency of the prices, which a reported cost may not be.
         let comparable =
             cost.as_ref().filter(|cost| pricing.is_none_or(|prices| prices.currency == cost.currency));

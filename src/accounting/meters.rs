@@ -16,6 +16,9 @@ pub struct Meter {
     pub spent: Charge,
     /// What running calls have reserved.
     pub held: Charge,
+    /// Whether any call was charged by estimate.
+    #[serde(default, rename = "hasEstimates", skip_serializing_if = "std::ops::Not::not")]
+    pub has_estimates: bool,
 }
 
 /// The latest day and month in which a call was opened.
@@ -35,7 +38,8 @@ impl Meters {
     }
 
     pub fn hold(&mut self, call: &Call) {
-        let meter = |date| Some(Meter { date, spent: Charge::default(), held: call.reserved });
+        let meter =
+            |date| Some(Meter { date, spent: Charge::default(), held: call.reserved, has_estimates: false });
         let day = utc_day(call.opened_at);
         self.add(&Self { day: meter(day), month: meter(day.first_of_month()) });
     }
@@ -47,6 +51,7 @@ impl Meters {
             if let Some(meter) = meter.as_mut().filter(|meter| meter.date == date) {
                 meter.held = meter.held.minus(call.reserved);
                 meter.spent = meter.spent.plus(call.charge());
+                meter.has_estimates |= call.spent.spend.unreported_calls > 0;
             }
         }
     }
@@ -57,6 +62,7 @@ impl Meters {
             match (sum.as_mut(), part) {
                 (Some(sum), Some(part)) if sum.date == part.date => {
                     (sum.spent, sum.held) = (sum.spent.plus(part.spent), sum.held.plus(part.held));
+                    sum.has_estimates |= part.has_estimates;
                 }
                 (Some(sum), Some(part)) if sum.date > part.date => {}
                 (_, None) => {}
@@ -89,7 +95,7 @@ impl PeriodCaps {
         let room = |name, cap, meter: Option<Meter>, date| {
             let current = meter.filter(|meter| meter.date >= date);
             let (spent, held) = current.map(|meter| (meter.spent, meter.held)).unwrap_or_default();
-            Room { name, cap, spent, held }
+            Room { name, cap, spent, held, has_estimates: current.is_some_and(|meter| meter.has_estimates) }
         };
         let day = utc_day(now);
         [

@@ -5,6 +5,7 @@ mod call;
 mod incurred;
 mod meters;
 mod money;
+mod pricing;
 mod spend;
 mod tokens;
 mod totals;
@@ -13,7 +14,8 @@ pub use budget::{Cap, Charge, OUTPUT_TOKENS_MIN, Plan, Reservation, Room, Shortf
 pub use call::{Bill, Call, Reported};
 pub use incurred::{Incurred, Report};
 pub use meters::{Meter, Meters, PeriodCaps};
-pub use money::{Amount, Cost, CostSource, Pricing};
+pub use money::{Amount, Cost, CostSource};
+pub use pricing::{Prices, Pricing};
 pub use spend::{ModelSpend, Spend, Usage};
 pub use tokens::Tokens;
 pub use totals::{Outcome, Period, RecentTask, TaskCounts, Totals, utc_day};

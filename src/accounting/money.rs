@@ -5,8 +5,6 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use serde_json::Value;
 
-use super::Tokens;
-
 /// A decimal that is never negative. It is read quoted or not, and always written quoted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Amount(Decimal);
@@ -42,7 +40,14 @@ impl Amount {
         nearest.or(self.0.to_f64()).unwrap_or_default()
     }
 
-    fn for_tokens(self, tokens: u64) -> Self {
+    /// How many tokens this buys at a price per million.
+    pub(super) fn tokens_at(self, price: Self) -> u64 {
+        let tokens = self.0.saturating_mul(1_000_000.into()).checked_div(price.0);
+        tokens.and_then(|tokens| tokens.floor().to_u64()).unwrap_or(u64::MAX)
+    }
+
+    /// What tokens cost at this price per million.
+    pub(super) fn for_tokens(self, tokens: u64) -> Self {
         Self(self.0.saturating_mul(Self::scaled(tokens, 6).0))
     }
 }
@@ -131,57 +136,6 @@ impl fmt::Display for Cost {
     }
 }
 
-/// What the model costs per million tokens.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Pricing {
-    /// The ISO 4217 code of the prices' currency.
-    #[serde(default = "us_dollars")]
-    #[schemars(pattern(r"^[A-Z]{3}$"), extend("example" = "USD"))]
-    pub currency: String,
-    /// The price of a million input tokens: a decimal, quoted or not.
-    pub input_per_million: Amount,
-    /// The price of a million input tokens read from the cache. Defaults to the input price.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cached_input_per_million: Option<Amount>,
-    /// The price of a million input tokens written to the cache. Defaults to the input price.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cache_write_per_million: Option<Amount>,
-    /// The price of a million output or reasoning tokens: a decimal, quoted or not.
-    pub output_per_million: Amount,
-}
-
-fn us_dollars() -> String {
-    "USD".into()
-}
-
-impl Pricing {
-    /// The most that a call of this size can cost, whatever the cache does.
-    pub fn ceiling(&self, input_tokens: u64, output_tokens: u64) -> Amount {
-        let cache_prices = self.cached_input_per_million.max(self.cache_write_per_million);
-        let dearest = self.input_per_million.max(cache_prices.unwrap_or_default());
-        dearest.for_tokens(input_tokens).plus(self.output_per_million.for_tokens(output_tokens))
-    }
-
-    /// How many output tokens `amount` buys.
-    pub fn output_for(&self, amount: Amount) -> u64 {
-        let tokens = amount.0.saturating_mul(1_000_000.into()).checked_div(self.output_per_million.0);
-        tokens.and_then(|tokens| tokens.floor().to_u64()).unwrap_or(u64::MAX)
-    }
-
-    pub fn cost(&self, tokens: &Tokens) -> Cost {
-        let read = tokens.cached_input_tokens.min(tokens.input_tokens);
-        let written = tokens.cache_write_tokens.min(tokens.input_tokens - read);
-        let input = self.input_per_million;
-        let amount = input
-            .for_tokens(tokens.input_tokens - read - written)
-            .plus(self.cached_input_per_million.unwrap_or(input).for_tokens(read))
-            .plus(self.cache_write_per_million.unwrap_or(input).for_tokens(written))
-            .plus(self.output_per_million.for_tokens(tokens.generated()));
-        Cost { amount, currency: self.currency.clone(), source: CostSource::PricingTable }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
@@ -202,22 +156,5 @@ mod tests {
         for wrong in [json!(-1), json!("1,5"), json!(true), json!([1]), json!(1e300)] {
             assert!(from_value::<Amount>(wrong.clone()).is_err(), "{wrong}");
         }
-    }
-
-    #[test]
-    fn each_kind_of_token_has_its_price_and_a_missing_cache_price_is_the_input_price() {
-        let tokens = Tokens {
-            input_tokens: 1000,
-            cached_input_tokens: 600,
-            cache_write_tokens: 100,
-            output_tokens: 30,
-            reasoning_tokens: 20,
-            total_tokens: 1050,
-        };
-        let cost = |pricing| from_value::<Pricing>(pricing).unwrap().cost(&tokens).to_string();
-        assert_eq!(cost(json!({"inputPerMillion": 3, "outputPerMillion": 15})), "0.00375 USD");
-        let cached = json!({"inputPerMillion": 3, "outputPerMillion": 15,
-            "cachedInputPerMillion": "0.30", "cacheWritePerMillion": 3.75});
-        assert_eq!(cost(cached), "0.002205 USD");
     }
 }

@@ -23,13 +23,11 @@ prop_compose! {
         };
         let pricing = currency.map(|currency| Pricing {
             currency: currency.into(),
-            input_per_million: Amount::scaled(3, 0),
-            cached_input_per_million: Some(Amount::scaled(3, 1)),
-            cache_write_per_million: None,
-            output_per_million: Amount::scaled(15, 0),
+            prices: Prices { input_per_million: Amount::scaled(3, 0), cached_input_per_million: Some(Amount::scaled(3, 1)), output_per_million: Amount::scaled(15, 0), ..Prices::default() },
+ tiers: Vec::new(),
         });
         let mut call = Call::open(0, "configured", Charge::at_most(1000, 8000, pricing.as_ref()), Timestamp::constant(NEW_YEAR + seconds, 0));
-        let reported = Reported { model: Some(format!("model-{model}")), tokens, cost: None, is_final };
+        let reported = Reported { model: Some(format!("model-{model}")), ..Reported::of(tokens, is_final) };
         call.settle(Bill::Due(reported), pricing.as_ref());
         call
     }
@@ -85,10 +83,8 @@ proptest! {
         let price = |units| Amount::scaled(units, 2);
         let pricing = Pricing {
             currency: "USD".into(),
-            input_per_million: price(300),
-            cached_input_per_million: None,
-            cache_write_per_million: Some(price(375)),
-            output_per_million: price(1500),
+            prices: Prices { input_per_million: price(300), cache_write_per_million: Some(price(375)), output_per_million: price(1500), ..Prices::default() },
+            tiers: Vec::new(),
         };
         let periods = PeriodCaps {
             per_day: Cap { tokens: Some(tokens), cost: None },
@@ -106,7 +102,7 @@ proptest! {
             let (input_tokens, Reservation { mut call, max_tokens, .. }) = running.swap_remove(which.index(running.len()));
             let output_tokens = max_tokens * percent / 100;
             let used = Tokens { input_tokens, cache_write_tokens: input_tokens, output_tokens, total_tokens: input_tokens + output_tokens, ..Tokens::default() };
-            bill = bill.plus(Charge { tokens: used.total_tokens, cost: pricing.cost(&used).amount });
+            bill = bill.plus(Charge { tokens: used.total_tokens, cost: pricing.cost(&used, 0).amount });
             let tokens = if is_final { used } else { Tokens::default() };
             call.settle(Bill::Due(Reported { tokens, is_final, ..Reported::default() }), Some(&pricing));
             meters.settle(&call);

@@ -22,6 +22,18 @@ pub struct Tokens {
 }
 
 impl Tokens {
+    /// `generated` includes `reasoning`, which is cut down to it if a provider overstates it.
+    pub fn of(input: u64, generated: u64, reasoning: u64) -> Self {
+        let reasoning_tokens = reasoning.min(generated);
+        Self {
+            input_tokens: input,
+            output_tokens: generated - reasoning_tokens,
+            reasoning_tokens,
+            total_tokens: input + generated,
+            ..Self::default()
+        }
+    }
+
     /// What an output limit and an output price apply to.
     pub fn generated(&self) -> u64 {
         self.output_tokens.saturating_add(self.reasoning_tokens)

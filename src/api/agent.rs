@@ -3,8 +3,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AgentBudget, AgentStatus, HttpUrl, Line, NamespaceName, ObjectName, Paragraph, Storage, ToolRef, Whole,
-    Workload,
+    Access, AgentBudget, AgentStatus, HttpUrl, Line, NamespaceName, ObjectName, Paragraph, PushNotifications,
+    Storage, ToolRef, Whole, Workload,
     scalars::{SERVICE_NAME, rule, unique},
 };
 
@@ -46,6 +46,17 @@ pub struct AgentSpec {
     pub system_message: String,
     /// The name of the ModelConfig to use, in this namespace.
     pub model_config: ObjectName,
+    /// ModelConfigs to try in turn when a call has failed, retries included, before writing any text.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 4))]
+    pub fallback_model_configs: Vec<ObjectName>,
+    /// A JSON Schema that the answer must fit. A task then ends with a data part, or fails.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+    pub output_schema: Option<serde_json::Map<String, serde_json::Value>>,
+    /// Lets callers ask to be notified when a task ends or pauses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub push_notifications: Option<PushNotifications>,
     /// The skills on the Agent Card. Defaults to one skill made from the name and description.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(
@@ -149,9 +160,17 @@ pub struct Skill {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Card {
-    /// The URL at which callers reach the agent. Defaults to its Service's.
+    /// The URL at which callers outside the cluster reach the agent; it may have a path. Callers that
+    /// come by the Service are given the Service's URL.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<HttpUrl>,
+    /// The `host:port` at which callers outside the cluster reach gRPC, which cannot share a path.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grpc_address: Option<Line>,
+    /// Whether the card also has A2A 0.3's fields. Defaults to true. Turn it off for a validator that
+    /// refuses unknown fields.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub v03: Option<bool>,
     /// The agent's version, as a string. Defaults to `1.0.0`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<Line>,
@@ -161,46 +180,4 @@ pub struct Card {
     /// Where the agent's icon is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub icon_url: Option<HttpUrl>,
-}
-
-/// Who may call an agent.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[schemars(extend("x-kubernetes-validations" = rule(
-    "!(has(self.anonymous) && self.anonymous && (has(self.namespaces) || has(self.serviceAccounts)))",
-    "anonymous lets everyone in, so it cannot be combined with namespaces or serviceAccounts",
-)))]
-#[serde(rename_all = "camelCase")]
-pub struct Access {
-    /// Namespaces whose every ServiceAccount may call the agent.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 256))]
-    pub namespaces: Vec<NamespaceName>,
-    /// Single ServiceAccounts that may call the agent.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 256))]
-    pub service_accounts: Vec<ServiceAccountRef>,
-    /// Lets anyone who can reach the Service call the agent. Callers without a token share one
-    /// identity, and can list only a conversation whose id they know.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub anonymous: bool,
-}
-
-impl Access {
-    pub fn admits(&self, namespace: &str, account: &str) -> bool {
-        self.anonymous
-            || self.namespaces.iter().any(|allowed| allowed.0 == namespace)
-            || self
-                .service_accounts
-                .iter()
-                .any(|allowed| allowed.namespace.0 == namespace && allowed.name.0 == account)
-    }
-}
-
-/// A ServiceAccount.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct ServiceAccountRef {
-    /// The ServiceAccount's namespace.
-    pub namespace: NamespaceName,
-    /// The ServiceAccount's name.
-    pub name: ObjectName,
 }

@@ -22,6 +22,10 @@ fn tidy(schema: &mut Value) {
     if let Some(Value::Array(choices)) = node.get_mut("enum") {
         choices.retain(|choice| !choice.is_null());
     }
+    // The API server takes one or the other.
+    if node.contains_key("x-kubernetes-preserve-unknown-fields") {
+        node.remove("additionalProperties");
+    }
     if node.get("format").is_some_and(|format| format == "uint64") {
         node["format"] = "int64".into();
     }

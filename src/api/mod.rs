@@ -1,20 +1,24 @@
 //! The custom resources. Their schema and CEL rules are the only validation that manifests get:
 //! the API server runs them in a cluster, and `compile` runs them without one.
 
+mod access;
 mod agent;
 mod budget;
 mod crd;
 mod model_config;
+mod providers;
 mod scalars;
 mod status;
 mod tools;
 mod workload;
 
+pub use access::*;
 pub use agent::*;
 pub use budget::*;
 pub use crd::definition;
 pub(crate) use crd::each_child;
 pub use model_config::*;
+pub use providers::*;
 pub use scalars::*;
 pub use status::*;
 pub use tools::*;

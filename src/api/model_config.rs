@@ -2,7 +2,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Duration, HeaderName, HeaderValue, HttpUrl, Line, ObjectName, SecretKey, Whole, scalars::rule};
+use super::{
+    ApiFormat, Azure, Bedrock, CacheLifetime, Duration, HeaderName, HeaderValue, HttpUrl, Line, ObjectName,
+    Provider, Reasoning, SecretKey, VertexAi, Whole, providers::provider_rules, scalars::rule,
+};
 use crate::accounting::{Amount, Pricing};
 
 /// Which model to call, how to reach it and what it costs.
@@ -19,27 +22,51 @@ use crate::accounting::{Amount, Pricing};
     printcolumn(name = "Model", type_ = "string", json_path = ".spec.model"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
+#[schemars(extend("x-kubernetes-validations" = provider_rules()))]
 #[serde(rename_all = "camelCase")]
 pub struct ModelConfigSpec {
-    /// The API to speak. `OpenAI` is Chat Completions, which Ollama, vLLM, llama.cpp, OpenRouter
-    /// and most gateways also serve.
+    /// Whose API to speak. `OpenAI` also covers vLLM, llama.cpp, OpenRouter and most gateways.
+    /// `VertexAI` serves Claude if the model's name has `claude` in it, and otherwise Gemini.
     pub provider: Provider,
-    /// The model's name, as the provider knows it.
+    /// The model's name, as the provider knows it. At Azure, the deployment's name.
     pub model: Line,
     /// Where the API is, as the vendor's own SDK takes it: OpenAI's ends in `/v1` and Anthropic's
     /// does not. Defaults to the vendor's public API.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub base_url: Option<HttpUrl>,
-    /// The API key, in a Secret of this namespace. Leave it out for a server that needs none.
+    /// The API key, in a Secret of this namespace. Leave it out for a server that needs none, or to use a
+    /// cloud's workload identity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub api_key_secret_ref: Option<SecretKeyRef>,
+    /// Which of OpenAI's two APIs to use. Defaults to `ChatCompletions`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_format: Option<ApiFormat>,
+    /// Settings for AzureOpenAI, whose `baseUrl` is the resource's endpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub azure: Option<Azure>,
+    /// Settings for VertexAI.
+    #[serde(rename = "vertexAI", skip_serializing_if = "Option::is_none")]
+    pub vertex_ai: Option<VertexAi>,
+    /// Settings for Bedrock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bedrock: Option<Bedrock>,
+    /// How much the model thinks. Defaults to the provider's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<Reasoning>,
+    /// How long Claude keeps a cached prompt. Defaults to `5m`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_lifetime: Option<CacheLifetime>,
+    /// Sends the agent, task and call as `X-Cardinal-*` headers and as LiteLLM's spend metadata, so
+    /// that a gateway's log can be matched with the ledger.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tag_requests: bool,
     /// The most tokens that one call may write, reasoning included. A task whose answer stops at
     /// this limit fails.
     #[serde(default = "default_max_tokens")]
     pub max_tokens: Whole<1, 10_000_000>,
     /// The model's context window, in tokens. Old turns and tool results are left out to stay inside
-    /// it. Without it, that happens once the provider refuses a request as too long. Set it for
-    /// Ollama, which drops history in silence.
+    /// it. Without it, that happens once the provider refuses a request as too long. At Ollama it
+    /// also sets the window.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_window: Option<Whole<512, 100_000_000>>,
     /// Whether to ask for prompt caching where it must be asked for, as at Anthropic. Defaults to
@@ -97,14 +124,17 @@ fn default_max_retries() -> Whole<0, 10> {
 impl ModelConfigSpec {
     pub fn secret_refs(&self) -> impl Iterator<Item = &SecretKeyRef> {
         let headers = self.headers.iter().filter_map(|header| header.secret_ref.as_ref());
-        self.api_key_secret_ref.iter().chain(&self.ca_secret_ref).chain(headers)
+        let aws = self.bedrock.iter().flat_map(|it| {
+            [&it.access_key_id_secret_ref, &it.secret_access_key_secret_ref, &it.session_token_secret_ref]
+        });
+        let google = self.vertex_ai.iter().map(|it| &it.credentials_secret_ref);
+        [&self.api_key_secret_ref, &self.ca_secret_ref]
+            .into_iter()
+            .chain(aws)
+            .chain(google)
+            .flatten()
+            .chain(headers)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Provider {
-    OpenAI,
-    Anthropic,
 }
 
 /// One key of a Secret in the same namespace.

@@ -77,6 +77,9 @@ pub struct Workload {
     /// its tokens administers the agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service_account_name: Option<ObjectName>,
+    /// Annotations for the ServiceAccount that is made for the agent, such as a cloud's role.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub service_account_annotations: BTreeMap<String, String>,
     /// The user, group and volume group of the pod. Defaults to 65532.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run_as_user: Option<Whole<1, 2_147_483_647>>,

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::accounting::Meters;
-use crate::api::{Access, AgentBudget, ModelConfigSpec, ObjectName, SecretKeyRef};
+use crate::api::{Access, AgentBudget, ModelConfigSpec, ObjectName, PushNotifications, SecretKeyRef};
 pub use tools::{Delegate, McpServer, Remote};
 
 pub const PORT: u16 = 8080;
@@ -37,9 +37,12 @@ pub mod paths {
 pub struct Bundle {
     pub namespace: String,
     pub name: String,
-    pub card: Value,
+    pub cards: Cards,
     pub system_message: String,
+    pub output_schema: Option<Value>,
     pub model: ModelConfigSpec,
+    #[serde(default)]
+    pub fallback_models: Vec<ModelConfigSpec>,
     /// The last model that loaded, while `model` names Secrets that no pod has found yet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub standby_model: Option<ModelConfigSpec>,
@@ -56,12 +59,23 @@ pub struct Bundle {
     pub budget: AgentBudget,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub handover: Option<Handover>,
+    pub push_notifications: Option<PushNotifications>,
     pub access: Access,
     /// The token subject that may administer the agent.
     pub admin: String,
     /// The token subject that may read its totals.
     pub controller: String,
     pub suspend: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cards {
+    /// For callers that come by the Service.
+    pub inside: Value,
+    pub public: Option<Value>,
+    /// The path of the public URL, which a gateway may or may not strip.
+    pub path_prefix: String,
 }
 
 /// Keeps a new store from refilling the day's and month's budgets: a runtime on any other store
@@ -78,7 +92,11 @@ impl Bundle {
     pub fn secret_refs(&self) -> impl Iterator<Item = &SecretKeyRef> {
         let remotes =
             self.servers.iter().map(|it| &it.remote).chain(self.delegates.iter().map(|it| &it.remote));
-        self.model.secret_refs().chain(remotes.flat_map(Remote::secret_refs))
+        [&self.model]
+            .into_iter()
+            .chain(&self.fallback_models)
+            .flat_map(ModelConfigSpec::secret_refs)
+            .chain(remotes.flat_map(Remote::secret_refs))
     }
 
     /// The bytes that a pod mounts. The same bundle always gives the same bytes.

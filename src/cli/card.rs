@@ -1,10 +1,11 @@
 use std::io::{BufWriter, Write};
 
 use anyhow::ensure;
-use kube::ResourceExt;
 
-use super::files::Files;
-use crate::compile;
+use super::{
+    controller::InstallationArgs,
+    files::{Files, bundles},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,17 +14,19 @@ pub struct Args {
     /// Print only this Agent's card
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
+    #[command(flatten)]
+    installation: InstallationArgs,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let mut agents = args.files.read()?.agents;
+    let mut bundles = bundles(&args.files.read()?, &args.installation.into(), false)?;
     if let Some(name) = args.agent {
-        agents.retain(|agent| agent.name_any() == name);
-        ensure!(!agents.is_empty(), "the files hold no Agent \"{name}\"");
+        bundles.retain(|bundle| bundle.name == name);
+        ensure!(!bundles.is_empty(), "the files hold no Agent \"{name}\"");
     }
     let mut output = BufWriter::new(std::io::stdout().lock());
-    for agent in &agents {
-        writeln!(output, "{:#}", compile::card(agent))?;
+    for bundle in bundles {
+        writeln!(output, "{:#}", bundle.cards.public.unwrap_or(bundle.cards.inside))?;
     }
     Ok(output.flush()?)
 }

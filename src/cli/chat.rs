@@ -20,7 +20,7 @@ pub struct Args {
     /// The conversation to speak in, by its contextId. An unknown id starts one
     #[arg(long, value_name = "ID")]
     conversation: Option<String>,
-    /// Answer what a paused task is asking
+    /// Show how a task ended, or answer its pause, from the terminal or standard input
     #[arg(long, value_name = "ID", conflicts_with_all = ["text", "conversation"])]
     task: Option<String>,
     #[command(flatten)]
@@ -83,7 +83,7 @@ impl Chat {
             let response = self.prompt.respond(&asked).await?.context(how.clone())?;
             let mut reply = Message { task_id: ending.task_id, ..Message::default() };
             hitl::attach(&mut reply, response.text(), &response);
-            ending = self.turn(reply).await.context(how)?;
+            ending = self.turn(reply).await?;
         }
         eprintln!("{}", printable(&transcript::receipt(&ending)));
         match (ending.status.state, &ending.status.message) {

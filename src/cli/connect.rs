@@ -85,13 +85,23 @@ impl Connection {
         let url = self.url.clone();
         let Some(Identity { client, namespace, account, audience }) = &self.identity else {
             let http = http::client(&url, Trust::for_url(&url, None), Default::default())?;
-            return Ok(A2aClient { http, url, token: std::env::var("CARDINAL_TOKEN").ok() });
+            return Ok(A2aClient {
+                http,
+                url,
+                token: std::env::var("CARDINAL_TOKEN").ok(),
+                version: Default::default(),
+            });
         };
         let token = mint_token(client, namespace, account, audience.clone()).await;
         let token = token.map_err(|error| error.downcast().map_or_else(|other| other, plain));
         let token =
             token.with_context(|| format!("cannot get a token for ServiceAccount {namespace}/{account}"))?;
-        Ok(A2aClient { http: http::direct_client(Trust::Nobody)?, url, token: Some(token) })
+        Ok(A2aClient {
+            http: http::direct_client(Trust::Nobody)?,
+            url,
+            token: Some(token),
+            version: Default::default(),
+        })
     }
 }
 

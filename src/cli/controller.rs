@@ -11,7 +11,7 @@ use axum::{Router, http::StatusCode, routing::get};
 
 use super::process::{Logging, StopSignals, listen};
 use crate::{
-    compile::Installation,
+    compile::{CardKey, Installation},
     controller::{self, Election},
 };
 
@@ -38,6 +38,13 @@ pub struct InstallationArgs {
     /// Prices for ModelConfigs that have none, as JSON: a model's name to its `pricing`
     #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |json: &str| serde_json::from_str::<Prices>(json))]
     prices: Prices,
+    /// A P-256 or RSA private key, as PEM, to sign Agent Cards with
+    #[arg(long, value_name = "FILE", value_parser = read_card_key)]
+    card_signing_key: Option<CardKey>,
+}
+
+fn read_card_key(path: &str) -> anyhow::Result<CardKey> {
+    CardKey::from_pem(&std::fs::read(path)?)
 }
 
 type Prices = std::collections::BTreeMap<String, crate::accounting::Pricing>;
@@ -51,6 +58,7 @@ impl From<InstallationArgs> for Installation {
             controller_namespace: args.controller_namespace,
             controller_service_account: args.controller_service_account,
             prices: args.prices,
+            card_key: args.card_signing_key,
         }
     }
 }

@@ -8,6 +8,12 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
 };
 use tracing::Level;
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    fmt,
+    prelude::*,
+    registry,
+};
 
 const BACKLOG: u32 = 4096;
 
@@ -29,20 +35,22 @@ pub struct Logging {
 
 impl Logging {
     pub fn start_for_machines(&self) {
-        tracing_subscriber::fmt()
-            .with_max_level(self.log_level)
-            .with_writer(std::io::stderr)
-            .json()
-            .flatten_event(true)
+        registry()
+            .with(self.filter())
+            .with(fmt::layer().with_writer(std::io::stderr).json().flatten_event(true))
             .init();
     }
 
     pub fn start_for_people(&self) {
-        tracing_subscriber::fmt()
-            .with_max_level(self.log_level)
-            .with_writer(std::io::stderr)
-            .with_target(false)
+        registry()
+            .with(self.filter())
+            .with(fmt::layer().with_writer(std::io::stderr).with_target(false))
             .init();
+    }
+
+    /// rmcp logs what servers say, credentials that they quote included.
+    fn filter(&self) -> Targets {
+        Targets::new().with_default(self.log_level).with_target("rmcp", LevelFilter::OFF)
     }
 }
 

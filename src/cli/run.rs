@@ -13,8 +13,8 @@ use super::{
     process::{Logging, StopSignals, listen},
 };
 use crate::{
-    api::{Access, Agent, HttpUrl},
-    bundle::{Bundle, fingerprint},
+    api::{Access, Agent},
+    bundle::{Bundle, Cards, fingerprint},
     compile::{self, Installation, Manifests},
     http::{SecretKeys, Secrets},
     runtime::{Config, Runtime},
@@ -75,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (draining, impatient) = (CancellationToken::new(), CancellationToken::new());
     let servers = agents.into_iter().map(|(name, url, runtime, listener)| {
         println!("{name} is at {url}");
-        let server = Server { runtime: runtime.clone(), gate: Gate::Loopback };
+        let server = Server::new(&runtime, Gate::Loopback);
         let (draining, impatient) = (&draining, &impatient);
         server::serve(server, listener, async move {
             draining.cancelled().await;
@@ -101,9 +101,9 @@ fn localise(agent: &Agent, mut bundle: Bundle, urls: &Urls) -> Bundle {
     let url_of =
         |namespace: &str, name: &str| urls.get(&(namespace.into(), name.into())).cloned().unwrap_or_default();
     let mut agent = agent.clone();
-    agent.spec.card.get_or_insert_default().url = Some(HttpUrl(url_of(&bundle.namespace, &bundle.name)));
     agent.spec.access = Some(Access { anonymous: true, ..Access::default() });
-    bundle.card = compile::card(&agent);
+    let inside = compile::card_at(&agent, &bundle.model, &url_of(&bundle.namespace, &bundle.name));
+    bundle.cards = Cards { inside, public: None, path_prefix: String::new() };
     for delegate in &mut bundle.delegates {
         if let Some(namespace) = &delegate.namespace {
             delegate.remote.url = url_of(namespace, &delegate.name);

@@ -10,7 +10,7 @@ use super::process::{Logging, StopSignals, listen};
 use crate::{
     bundle::{PORT, paths},
     runtime::Runtime,
-    server::{self, ClusterKeys, Gate, Mounts, Server},
+    server::{self, Gate, KeySource, Keys, Mounts, Server},
     store::sqlite::{Sqlite, WhenLocked},
 };
 
@@ -47,8 +47,8 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     args.logging.start_for_machines();
     let mut signals = StopSignals::listen()?;
-    let keys =
-        ClusterKeys::new(args.api_server.map_or_else(in_cluster_api_server, Ok)?, args.service_account);
+    let api_server = args.api_server.map_or_else(in_cluster_api_server, Ok)?;
+    let keys = Keys::new(KeySource::Cluster { api_server, service_account_dir: args.service_account });
     let early = keys.clone();
     tokio::spawn(async move { early.refresh().await });
 
@@ -78,7 +78,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         tracing::info!("draining");
         runtime.drain(tokio::time::sleep(Duration::from_secs(args.drain_seconds))).await;
     };
-    let server = Server { runtime: runtime.clone(), gate: Gate::Cluster(keys) };
+    let server = Server::new(&runtime, Gate::of_cluster(keys));
     tokio::select! {
         () = server::serve(server, listener, stop) => Ok(()),
         () = mounts.follow(&runtime) => Ok(()),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use kube::ResourceExt;
 
-use super::{Installation, card, service_url};
+use super::{Installation, card::cards, service_url};
 use crate::{
     api::{Agent, AgentRef, ModelConfigSpec, ServerRef, ToolServerSpec},
     bundle::{Bundle, Delegate, McpServer, PORT, Remote, service_account_subject},
@@ -45,27 +45,44 @@ pub fn bundle(
     last: Option<&Bundle>,
 ) -> Compiled {
     let mut resolver = Resolver { agent, catalog, last, broken: Vec::new() };
-    let mut model = resolver.model();
+    let priced = |mut model: ModelConfigSpec| {
+        model.pricing = model.pricing.or_else(|| installation.prices.get(&model.model.0).cloned());
+        model
+    };
+    let model = resolver
+        .model(&agent.spec.model_config, "spec.modelConfig".into())
+        .or_else(|| Some(last?.model.clone()))
+        .map(priced);
+    let fallbacks = agent.spec.fallback_model_configs.iter().enumerate();
+    let fallback_models: Vec<_> = fallbacks
+        .filter_map(|(index, name)| resolver.model(name, format!("spec.fallbackModelConfigs[{index}]")))
+        .map(priced)
+        .collect();
     let (mut servers, mut delegates) = (Vec::new(), Vec::new());
     for (index, tool) in agent.spec.tools.iter().enumerate() {
         servers.extend(tool.server.as_ref().and_then(|server| resolver.server(index, server)));
         delegates.extend(tool.agent.as_ref().map(|delegate| resolver.delegate(index, delegate)));
     }
     let budget = agent.spec.budget.clone().unwrap_or_default();
-    if let Some(model) = model.as_mut().filter(|model| model.pricing.is_none()) {
-        model.pricing = installation.prices.get(&model.model.0).cloned();
-        if model.pricing.is_none() && budget.limits_cost() {
-            let message = format!(
-                "the budget limits cost, so no task can run until ModelConfig \"{}\" has pricing",
-                agent.spec.model_config
-            );
-            resolver.note("PricingMissing", "spec.budget".into(), message, false);
-        }
+    if let Some(model) = model.as_ref().filter(|_| budget.limits_cost()) {
+        resolver.check_prices(model, &fallback_models);
     }
-    let bundle = model.map(|model| Bundle {
+    let output_schema = agent.spec.output_schema.clone().map(serde_json::Value::Object);
+    if let Some(error) = output_schema.as_ref().and_then(|schema| jsonschema::validator_for(schema).err()) {
+        resolver.note(
+            "OutputSchemaInvalid",
+            "spec.outputSchema".into(),
+            format!("spec.outputSchema is not a JSON Schema; correct it: {error}"),
+            true,
+        );
+    }
+    let mut bundle = model.map(|model| Bundle {
         namespace: agent.namespace_name().into(),
         name: agent.name_any(),
-        card: card(agent),
+        cards: cards(agent, &model),
+        output_schema,
+        fallback_models,
+        push_notifications: agent.spec.push_notifications.clone(),
         system_message: agent.spec.system_message.clone(),
         model,
         standby_model: None,
@@ -81,6 +98,9 @@ pub fn bundle(
         controller: installation.controller_subject(),
         suspend: agent.spec.suspend,
     });
+    if let (Some(bundle), Some(key)) = (&mut bundle, &installation.card_key) {
+        key.sign(&mut bundle.cards, last.map(|last| &last.cards));
+    }
     Compiled { bundle, broken: resolver.broken }
 }
 
@@ -110,12 +130,32 @@ struct Resolver<'a, C> {
 }
 
 impl<C: Catalog> Resolver<'_, C> {
-    fn model(&mut self) -> Option<ModelConfigSpec> {
-        let name = &self.agent.spec.model_config;
+    fn model(&mut self, name: &str, field: String) -> Option<ModelConfigSpec> {
         let found = self.catalog.model(self.agent.namespace_name(), name);
-        let reasons = ["ModelConfigNotFound", "ModelConfigInvalid"];
-        self.require(found, "ModelConfig", name, "spec.modelConfig".into(), reasons)
-            .or_else(|| Some(self.last?.model.clone()))
+        self.require(found, "ModelConfig", name, field, ["ModelConfigNotFound", "ModelConfigInvalid"])
+    }
+
+    fn check_prices(&mut self, model: &ModelConfigSpec, fallbacks: &[ModelConfigSpec]) {
+        let currency =
+            |model: &ModelConfigSpec| model.pricing.as_ref().map(|pricing| pricing.currency.clone());
+        let message =
+            match (currency(model), fallbacks.iter().find(|other| currency(other) != currency(model))) {
+                (None, _) => format!(
+                    "no task can run until ModelConfig \"{}\" has pricing",
+                    self.agent.spec.model_config
+                ),
+                (Some(currency), Some(other)) => format!(
+                    "the fallback model {} cannot be used until it has pricing in {currency}",
+                    other.model
+                ),
+                _ => return,
+            };
+        self.note(
+            "PricingMissing",
+            "spec.budget".into(),
+            format!("the budget limits cost, so {message}"),
+            false,
+        );
     }
 
     fn server(&mut self, index: usize, reference: &ServerRef) -> Option<McpServer> {

@@ -71,7 +71,12 @@ pub fn children(agent: &Agent, bundle: &Bundle, installation: &Installation) -> 
     let data = json!({"data": {paths::BUNDLE_FILE: bundle.to_json()}});
     let mut children = vec![child(agent, ChildKind::ConfigMap, bundle_name(agent), data)];
     if workload.service_account_name.is_none() {
-        children.push(child(agent, ChildKind::ServiceAccount, name.clone(), json!({})));
+        children.push(child(
+            agent,
+            ChildKind::ServiceAccount,
+            name.clone(),
+            json!({"metadata": {"annotations": unless_empty(&workload.service_account_annotations)}}),
+        ));
     }
     if !agent.is_ephemeral() {
         children.push(child(agent, ChildKind::Claim, claim_name(agent), claim(agent)));
@@ -100,8 +105,8 @@ pub fn children(agent: &Agent, bundle: &Bundle, installation: &Installation) -> 
     });
     children.push(child(agent, ChildKind::Deployment, name.clone(), deployment));
 
-    let port =
-        json!({"name": "http", "port": PORT, "targetPort": "http", "protocol": "TCP", "appProtocol": "http"});
+    // The port serves HTTP/1.1 and gRPC, so it names no protocol for a mesh to hold it to.
+    let port = json!({"name": "a2a", "port": PORT, "targetPort": "http", "protocol": "TCP"});
     let service = json!({"spec": {"type": "ClusterIP", "selector": selector(agent), "ports": [port]}});
     children.push(child(agent, ChildKind::Service, name, service));
     children

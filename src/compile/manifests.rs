@@ -103,7 +103,11 @@ impl Manifests {
             return;
         }
 
+        // Nulls in a JSON Schema mean something, and the API server keeps them.
+        let schema =
+            object.pointer_mut("/spec/outputSchema").map(Value::take).filter(|schema| !schema.is_null());
         drop_nulls(&mut object);
+        schema.into_iter().for_each(|schema| object["spec"]["outputSchema"] = schema);
         let Some(name) = object["metadata"]["name"].as_str().map(String::from) else {
             let place = format!("{file}: document {number}");
             return self.refuse(&place, "metadata.name", "a name is required, as a string");

@@ -5,15 +5,17 @@ mod card;
 mod children;
 mod manifests;
 mod pod;
+mod signing;
 mod validate;
 
 use std::collections::BTreeMap;
 
 pub use bundle::{Broken, Catalog, Compiled, bundle, keep_standby};
 
-pub use card::card;
+pub use card::card_at;
 pub use children::{Child, ChildKind, bundle_name, children, claim_name, selector};
 pub use manifests::{ManifestError, Manifests};
+pub use signing::CardKey;
 
 use crate::{
     accounting::Pricing,
@@ -35,6 +37,7 @@ pub struct Installation {
     pub controller_service_account: String,
     /// By model name, for ModelConfigs that have no prices of their own.
     pub prices: BTreeMap<String, Pricing>,
+    pub card_key: Option<CardKey>,
 }
 
 impl Installation {

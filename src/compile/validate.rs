@@ -53,7 +53,11 @@ fn to_json_schema(schema: &mut Value) {
     if schema.get("x-kubernetes-int-or-string").is_some() {
         schema["type"] = json!(["integer", "string"]);
     }
-    if schema["type"] == "object" && schema.get("additionalProperties").is_none() {
+    if schema["type"] == "object"
+        && ["additionalProperties", "x-kubernetes-preserve-unknown-fields"]
+            .iter()
+            .all(|open| schema.get(open).is_none())
+    {
         schema["additionalProperties"] = false.into();
     }
 }

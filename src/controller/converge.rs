@@ -90,7 +90,7 @@ impl Pass<'_> {
         // A new pod could end up with a stranger's ServiceAccount or volume. The running one is still
         // kept current, so that `suspend` works, but under the names that it already has.
         if let Some(last) = last {
-            (bundle.admin, bundle.card) = (last.admin, last.card);
+            (bundle.admin, bundle.cards) = (last.admin, last.cards);
             children = compile::children(agent, bundle, &context.installation);
             applier.update_bundle(&children[0]).await;
         }

@@ -66,7 +66,11 @@ impl Watches {
         });
 
         let models = feeds.reflect(client, &agents, |agent, model: &Key| {
-            agent.namespace_name() == model.namespace && agent.spec.model_config.0 == model.name
+            agent.namespace_name() == model.namespace
+                && [&agent.spec.model_config]
+                    .into_iter()
+                    .chain(&agent.spec.fallback_model_configs)
+                    .any(|name| name.0 == model.name)
         });
         let tool_servers = feeds.reflect(client, &agents, |agent, server: &Key| {
             let mut references = agent.spec.tools.iter().filter_map(|tool| tool.server.as_ref());

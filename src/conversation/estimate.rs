@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Message;
+use super::{File, Message, Source};
 
 /// Role markers and separators.
 const MESSAGE_TOKENS: u64 = 8;
+const FILE_TOKENS: u64 = 3000;
 const TOOL_CALL_TOKENS: u64 = 24;
 
 /// The size of a request and its reply, as the provider counted it and as we had estimated it.
@@ -40,11 +41,21 @@ pub fn estimate_text(text: &str) -> u64 {
     quarters.div_ceil(4)
 }
 
+/// Only a guess: what a file costs depends on its pixels and pages, and on the model.
+fn estimate_file(file: &File) -> u64 {
+    match &file.source {
+        Source::Base64(data) if !file.is_image() => FILE_TOKENS + (data.len() as u64 / 16).min(100_000),
+        _ => FILE_TOKENS,
+    }
+}
+
 impl Message {
     pub fn estimate(&self) -> u64 {
         MESSAGE_TOKENS
             + match self {
-                Self::User { text } => estimate_text(text),
+                Self::User { text, files } => {
+                    estimate_text(text) + files.iter().map(estimate_file).sum::<u64>()
+                }
                 Self::Tool(result) => estimate_text(&result.text) + TOOL_CALL_TOKENS,
                 Self::Assistant { text, calls, .. } => {
                     let calls = calls.iter().map(|call| {
@@ -83,7 +94,11 @@ pub fn truncate(mut text: String, bytes_max: usize, tokens_max: u64) -> String {
         end = text.floor_char_boundary(end * 3 / 4);
     }
     if end < text.len() {
-        let marker = format!("\n[truncated: the first {end} of {} bytes]", text.len());
+        // Text that was cut before keeps its true length.
+        let earlier = text
+            .rsplit_once("\n[truncated: the first ")
+            .and_then(|(_, rest)| rest.strip_suffix(" bytes]")?.rsplit(' ').next()?.parse().ok());
+        let marker = format!("\n[truncated: the first {end} of {} bytes]", earlier.unwrap_or(text.len()));
         text.truncate(end);
         text += &marker;
         text.shrink_to_fit();

@@ -1,18 +1,22 @@
 //! What a model is shown, in no provider's shape.
 
 mod estimate;
+mod replay;
 mod window;
 
 pub use estimate::{Measured, estimate_input, estimate_text, truncate};
+pub use replay::{Block, Fields, Piece, PieceKind, Replay, blocks};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-pub use window::fit;
+pub use window::{Fitted, fit};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "role", rename_all = "camelCase")]
 pub enum Message {
     User {
         text: String,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        files: Vec<File>,
     },
     Assistant {
         text: String,
@@ -20,6 +24,8 @@ pub enum Message {
         calls: Vec<ToolCall>,
         #[serde(skip_serializing_if = "Option::is_none")]
         measured: Option<Measured>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        replay: Option<Replay>,
     },
     Tool(ToolResult),
 }
@@ -40,6 +46,35 @@ pub struct ToolResult {
     pub is_error: bool,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct File {
+    pub name: String,
+    pub media_type: String,
+    pub source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Source {
+    Base64(String),
+    Url(String),
+}
+
+impl File {
+    pub fn is_image(&self) -> bool {
+        self.media_type.starts_with("image/")
+    }
+
+    /// Its URL, or a `data:` URL that holds it.
+    pub fn url(&self) -> String {
+        match &self.source {
+            Source::Url(url) => url.clone(),
+            Source::Base64(data) => format!("data:{};base64,{data}", self.media_type),
+        }
+    }
+}
+
 /// A tool, as a model is told of it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ToolDefinition {
@@ -50,7 +85,7 @@ pub struct ToolDefinition {
 
 impl Message {
     pub fn assistant(text: impl Into<String>) -> Self {
-        Self::Assistant { text: text.into(), calls: Vec::new(), measured: None }
+        Self::Assistant { text: text.into(), calls: Vec::new(), measured: None, replay: None }
     }
 }
 

@@ -1,87 +1,128 @@
-//! Keeps a request inside the model's context window.
-
-use std::borrow::Cow;
+//! Keeps a request inside the model's context window. What is stored is not changed.
 
 use super::{Message, estimate_input, truncate};
 
 const DROPPED_RESULT: &str = "[dropped to fit the context window]";
+/// What a result takes beyond its text: its wrapping, and the marker of a cut.
+const RESULT_OVERHEAD_TOKENS: u64 = 64;
 
-/// The messages to send, and their size.
-pub struct Fitted<'a> {
-    pub messages: Cow<'a, [Message]>,
+pub struct Fitted {
+    /// `None` if the whole conversation fits.
+    pub trimmed: Option<Vec<Message>>,
     pub input_tokens: u64,
     /// The size by estimates alone, to compare with what the provider reports.
     pub estimated_tokens: u64,
 }
 
-/// Which messages to send, free of the conversation that they were cut from.
-pub enum Trimmed {
-    Last(usize),
-    Edited(Vec<Message>),
-}
-
-impl Fitted<'_> {
-    pub fn into_trimmed(self) -> Trimmed {
-        match self.messages {
-            Cow::Borrowed(last) => Trimmed::Last(last.len()),
-            Cow::Owned(edited) => Trimmed::Edited(edited),
-        }
+/// Brings the input to at most `room` tokens, if it can. Earlier turns' tool results go first, and
+/// then the oldest turns. A large current turn gives up its own results before the last quarter of
+/// the room is taken from history.
+pub fn fit(model: &str, fixed_tokens: u64, messages: &[Message], room: u64) -> Fitted {
+    let sizes: Vec<u64> = messages.iter().map(Message::estimate).collect();
+    let input_tokens = estimate_input(model, fixed_tokens, messages, &sizes);
+    if input_tokens <= room {
+        return Fitted {
+            trimmed: None,
+            input_tokens,
+            estimated_tokens: fixed_tokens + sizes.iter().sum::<u64>(),
+        };
+    }
+    let mut draft = Draft { model, fixed_tokens, room, messages: messages.to_vec(), sizes };
+    draft.drop_earlier_results();
+    draft.drop_turns(room / 4);
+    draft.shrink_current_results();
+    draft.drop_turns(0);
+    Fitted {
+        input_tokens: draft.input(0),
+        estimated_tokens: fixed_tokens + draft.sizes.iter().sum::<u64>(),
+        trimmed: Some(draft.messages),
     }
 }
 
-impl Trimmed {
-    pub fn messages<'a>(&'a self, conversation: &'a [Message]) -> &'a [Message] {
-        match self {
-            Self::Last(count) => &conversation[conversation.len() - count..],
-            Self::Edited(messages) => messages,
-        }
-    }
+struct Draft<'a> {
+    model: &'a str,
+    fixed_tokens: u64,
+    room: u64,
+    messages: Vec<Message>,
+    sizes: Vec<u64>,
 }
 
-/// Drops the oldest whole turns, and then the current turn's tool results, until the input is at
-/// most `room` tokens or nothing more can go. What is stored is not changed.
-pub fn fit<'a>(model: &str, fixed_tokens: u64, messages: &'a [Message], room: u64) -> Fitted<'a> {
-    let mut sizes: Vec<u64> = messages.iter().map(Message::estimate).collect();
-    let input = |messages: &[Message], sizes: &[u64]| estimate_input(model, fixed_tokens, messages, sizes);
-    let is_question = |message: &Message| matches!(message, Message::User { .. });
-    let current = messages.iter().rposition(is_question).unwrap_or(0);
+fn is_question(message: &Message) -> bool {
+    matches!(message, Message::User { .. })
+}
 
-    // Turns go a quarter of the room at a time, counted from the conversation's start. So the cut
-    // stays in one place for many turns, and the provider's cache stays warm.
-    let (stride, mut start, mut dropped) = ((room / 4).max(1), 0, 0);
-    while start < current && input(&messages[start..], &sizes[start..]) > room {
-        let goal = (dropped / stride + 1) * stride;
-        while start < current && (dropped < goal || !is_question(&messages[start])) {
-            dropped += sizes[start];
-            start += 1;
+impl Draft<'_> {
+    fn input(&self, from: usize) -> u64 {
+        estimate_input(self.model, self.fixed_tokens, &self.messages[from..], &self.sizes[from..])
+    }
+
+    fn current_turn(&self) -> usize {
+        self.messages.iter().rposition(is_question).unwrap_or(0)
+    }
+
+    /// Things go a quarter of the room at a time, counted from the conversation's start. So a cut
+    /// stays in one place for many turns, and the provider's cache stays warm.
+    fn next_goal(&self, dropped: u64) -> u64 {
+        let stride = (self.room / 4).max(1);
+        (dropped / stride + 1) * stride
+    }
+
+    fn drop_earlier_results(&mut self) {
+        let (current, mut index, mut dropped) = (self.current_turn(), 0, 0);
+        while index < current && self.input(0) > self.room {
+            let goal = self.next_goal(dropped);
+            while index < current && dropped < goal {
+                dropped += self.edit_result(index, |text| {
+                    if text.len() > DROPPED_RESULT.len() { DROPPED_RESULT.into() } else { text }
+                });
+                index += 1;
+            }
         }
     }
-    let (mut messages, sizes) = (Cow::Borrowed(&messages[start..]), &mut sizes[start..]);
 
-    let last_round = messages
-        .iter()
-        .rposition(|message| !matches!(message, Message::Tool(_)))
-        .map_or(0, |index| index + 1);
-    let mut input_tokens = input(&messages, sizes);
-    for index in 0..messages.len() {
-        if input_tokens <= room {
-            break;
+    /// Stops when the input fits, or earlier turns take no more than `kept` tokens.
+    fn drop_turns(&mut self, kept: u64) {
+        let (current, mut start, mut dropped) = (self.current_turn(), 0, 0);
+        let history: u64 = self.sizes[..current].iter().sum();
+        while history - dropped > kept && self.input(start) > self.room {
+            let goal = self.next_goal(dropped).min(history - kept);
+            while start < current && (dropped < goal || !is_question(&self.messages[start])) {
+                dropped += self.sizes[start];
+                start += 1;
+            }
         }
-        let newest = (messages.len() - index) as u64;
-        let share =
-            room.saturating_sub(input_tokens - sizes[index..].iter().sum::<u64>().min(input_tokens)) / newest;
-        if let Message::Tool(result) = &mut messages.to_mut()[index] {
-            // The newest results are what the model is waiting for, so they share what room is left.
-            result.text = match index >= last_round {
-                true => truncate(std::mem::take(&mut result.text), usize::MAX, share.saturating_sub(64)),
-                false if result.text.len() > DROPPED_RESULT.len() => DROPPED_RESULT.into(),
-                false => continue,
+        self.messages.drain(..start);
+        self.sizes.drain(..start);
+    }
+
+    /// The newest results are what the model is waiting for, so they share what room is left.
+    fn shrink_current_results(&mut self) {
+        let newest = self
+            .messages
+            .iter()
+            .rposition(|message| !matches!(message, Message::Tool(_)))
+            .map_or(0, |index| index + 1);
+        for index in self.current_turn()..self.messages.len() {
+            let Some(surplus) = self.input(0).checked_sub(self.room).filter(|surplus| *surplus > 0) else {
+                return;
             };
-            sizes[index] = messages[index].estimate();
-            input_tokens = input(&messages, sizes);
+            let share = self.sizes[index..].iter().sum::<u64>().saturating_sub(surplus)
+                / (self.sizes.len() - index) as u64;
+            self.edit_result(index, |text| match index >= newest {
+                true => truncate(text, usize::MAX, share.saturating_sub(RESULT_OVERHEAD_TOKENS)),
+                false if text.len() > DROPPED_RESULT.len() => DROPPED_RESULT.into(),
+                false => text,
+            });
         }
     }
-    Fitted { messages, input_tokens, estimated_tokens: fixed_tokens + sizes.iter().sum::<u64>() }
+
+    /// Returns the tokens saved.
+    fn edit_result(&mut self, index: usize, edit: impl FnOnce(String) -> String) -> u64 {
+        let Message::Tool(result) = &mut self.messages[index] else { return 0 };
+        result.text = edit(std::mem::take(&mut result.text));
+        let size = self.messages[index].estimate();
+        std::mem::replace(&mut self.sizes[index], size).saturating_sub(size)
+    }
 }
 
 #[cfg(test)]
@@ -93,12 +134,13 @@ mod tests {
 
     /// A turn with one tool round for each size of result.
     fn turn(results: &[usize]) -> Vec<Message> {
-        let mut messages = vec![Message::User { text: "Why?".into() }];
+        let mut messages = vec![Message::User { text: "Why?".into(), files: Vec::new() }];
         for size in results {
             messages.push(Message::Assistant {
                 text: String::new(),
                 calls: vec![ToolCall::default()],
                 measured: None,
+                replay: None,
             });
             let text = "数 1 word ".repeat(*size);
             messages.push(Message::Tool(ToolResult {
@@ -111,18 +153,35 @@ mod tests {
         messages
     }
 
+    fn conversation(turns: &[Vec<usize>]) -> Vec<Message> {
+        let mut messages: Vec<_> = turns
+            .iter()
+            .flat_map(|results| [turn(results), vec![Message::assistant("So.")]].concat())
+            .collect();
+        messages.pop();
+        messages
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), failure_persistence: None, cases: 64, ..Default::default() })]
 
         #[test]
         fn what_is_sent_fits_and_is_whole_turns(turns in prop::collection::vec(prop::collection::vec(0..900usize, 0..5), 1..12), room in 800..9000u64) {
-            let mut messages: Vec<_> = turns.iter().flat_map(|results| [turn(results), vec![Message::assistant("So.")]].concat()).collect();
-            messages.pop();
+            let messages = conversation(&turns);
             let fitted = fit("m", 100, &messages, room);
+            let sent = fitted.trimmed.as_ref().unwrap_or(&messages);
             prop_assert!(fitted.input_tokens <= room);
-            prop_assert_eq!(&fitted.messages[0], &messages[0]);
-            let kept = &messages[messages.len() - fitted.messages.len()..];
-            prop_assert!(kept.iter().map(std::mem::discriminant).eq(fitted.messages.iter().map(std::mem::discriminant)));
+            prop_assert_eq!(&sent[0], &messages[0]);
+            let kept = &messages[messages.len() - sent.len()..];
+            prop_assert!(kept.iter().map(std::mem::discriminant).eq(sent.iter().map(std::mem::discriminant)));
+        }
+    }
+
+    #[test]
+    fn large_results_go_before_what_was_said() {
+        for turns in [vec![vec![], vec![5000]], vec![vec![], vec![5000], vec![]]] {
+            let messages = conversation(&turns);
+            assert_eq!(fit("m", 100, &messages, 3000).trimmed.unwrap().len(), messages.len());
         }
     }
 
@@ -131,7 +190,7 @@ mod tests {
         let (mut messages, mut cuts) = (Vec::new(), std::collections::BTreeSet::new());
         for _ in 0..200 {
             messages.extend(turn(&[]));
-            cuts.insert(messages.len() - fit("m", 0, &messages, 4000).messages.len());
+            cuts.insert(fit("m", 0, &messages, 4000).trimmed.map(|sent| messages.len() - sent.len()));
             messages.push(Message::assistant("word ".repeat(40)));
         }
         assert!((2..12).contains(&cuts.len()), "{cuts:?}");

@@ -26,7 +26,7 @@ pub struct Secrets<'a> {
 }
 
 impl Secrets<'_> {
-    fn value(&self, SecretKeyRef { name, key }: &SecretKeyRef) -> Result<Vec<u8>, Problem> {
+    pub fn value(&self, SecretKeyRef { name, key }: &SecretKeyRef) -> Result<Vec<u8>, Problem> {
         let namespace = self.namespace;
         let mut keys = (self.read)(name).ok_or_else(|| {
             ProblemKind::SecretNotFound.because(format!("Secret \"{name}\" is missing or empty; create it in namespace {namespace} with the key \"{key}\""))
@@ -112,6 +112,10 @@ impl Credentials {
             Some((reference, _)) => invalid(reference, &format!("PEM certificates ({error})")),
             None => ProblemKind::BundleInvalid.because(format!("cannot set up TLS: {error:#}")),
         })
+    }
+
+    pub fn has_secrets(&self) -> bool {
+        !self.confidential.is_empty()
     }
 
     /// Servers quote the credentials that they refuse, and callers and models read what they say.

@@ -1,3 +1,5 @@
+//! A streamed response as a series of events, bounded in size and in silence.
+
 use std::{
     sync::{
         Arc,
@@ -6,13 +8,24 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, stream::BoxStream};
+use aws_smithy_eventstream::frame::{DecodedFrame, MessageFrameDecoder};
+use bytes::{Bytes, BytesMut};
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::Response;
-use sse_stream::{Sse, SseByteStream};
+use sse_stream::SseByteStream;
 
 use super::root_cause;
 
 const BODY_END_WAIT: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Framing {
+    ServerSent,
+    /// A JSON document on each line.
+    Lines,
+    /// AWS's binary frames. Each is given as `{"TYPE": PAYLOAD}`.
+    Aws,
+}
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum EventError {
@@ -24,29 +37,49 @@ pub enum EventError {
     TooLarge(usize),
 }
 
-/// The data of a response's server-sent events, bounded in size and in silence.
+type Result<T> = std::result::Result<T, EventError>;
+
 pub struct Events {
-    stream: BoxStream<'static, Result<Sse, sse_stream::Error>>,
+    stream: BoxStream<'static, Result<String>>,
     bytes_since_event: Arc<AtomicUsize>,
 }
 
 impl Events {
-    /// Comments count as signs of life.
+    /// Server-sent events. Comments count as signs of life.
     pub fn new(response: Response, idle_timeout: Duration, event_bytes_max: usize) -> Self {
+        Self::framed(response, Framing::ServerSent, idle_timeout, event_bytes_max)
+    }
+
+    pub fn framed(
+        response: Response,
+        framing: Framing,
+        idle_timeout: Duration,
+        event_bytes_max: usize,
+    ) -> Self {
         let bytes_since_event = Arc::new(AtomicUsize::new(0));
-        let state = (response, bytes_since_event.clone());
-        let chunks = futures::stream::try_unfold(state, move |(mut response, counter)| async move {
-            if counter.load(Relaxed) > event_bytes_max {
-                return Err(EventError::TooLarge(event_bytes_max));
-            }
-            let chunk = tokio::time::timeout(idle_timeout, response.chunk())
-                .await
-                .map_err(|_| EventError::Silent(idle_timeout))?
-                .map_err(|error| EventError::Broken(root_cause(&error)))?;
-            counter.fetch_add(chunk.as_ref().map_or(0, |chunk| chunk.len()), Relaxed);
-            Ok(chunk.map(|chunk| (chunk, (response, counter))))
-        });
-        Self { stream: SseByteStream::new(chunks).boxed(), bytes_since_event }
+        let chunks = futures::stream::try_unfold(
+            (response, bytes_since_event.clone()),
+            move |(mut response, counter)| async move {
+                if counter.load(Relaxed) > event_bytes_max {
+                    return Err(EventError::TooLarge(event_bytes_max));
+                }
+                let chunk = tokio::time::timeout(idle_timeout, response.chunk())
+                    .await
+                    .map_err(|_| EventError::Silent(idle_timeout))?
+                    .map_err(|error| EventError::Broken(root_cause(&error)))?;
+                counter.fetch_add(chunk.as_ref().map_or(0, Bytes::len), Relaxed);
+                Ok(chunk.map(|chunk| (chunk, (response, counter))))
+            },
+        );
+        let stream = match framing {
+            Framing::ServerSent => SseByteStream::new(chunks)
+                .map_ok(|event| event.data.unwrap_or_default())
+                .map_err(from_sse)
+                .boxed(),
+            Framing::Lines => split(chunks, line_reader()).boxed(),
+            Framing::Aws => split(chunks, frame_reader()).boxed(),
+        };
+        Self { stream, bytes_since_event }
     }
 
     /// Awaits the end of a body whose last event has been read, so that its connection is used again.
@@ -55,19 +88,84 @@ impl Events {
     }
 
     /// `None` is the body's orderly end. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Option<String>, EventError> {
-        while let Some(event) = self.stream.next().await {
-            let event = event.map_err(|error| match &error {
-                sse_stream::Error::Body(cause) if let Some(ours) = cause.downcast_ref::<EventError>() => {
-                    ours.clone()
-                }
-                _ => EventError::Broken(error.to_string()),
-            })?;
+    pub async fn next(&mut self) -> Result<Option<String>> {
+        while let Some(data) = self.stream.try_next().await? {
             self.bytes_since_event.store(0, Relaxed);
-            if let Some(data) = event.data.filter(|data| !data.is_empty()) {
+            if !data.trim().is_empty() {
                 return Ok(Some(data));
             }
         }
         Ok(None)
+    }
+}
+
+fn from_sse(error: sse_stream::Error) -> EventError {
+    match &error {
+        sse_stream::Error::Body(cause) if let Some(ours) = cause.downcast_ref::<EventError>() => ours.clone(),
+        _ => broken(error),
+    }
+}
+
+fn broken(error: impl ToString) -> EventError {
+    EventError::Broken(error.to_string())
+}
+
+/// `read` takes one whole event off the front of the buffer, if there is one.
+fn split(
+    chunks: impl Stream<Item = Result<Bytes>> + Send + 'static,
+    read: impl FnMut(&mut BytesMut) -> Result<Option<String>> + Send + 'static,
+) -> impl Stream<Item = Result<String>> {
+    futures::stream::try_unfold(
+        (chunks.boxed(), BytesMut::new(), read),
+        |(mut chunks, mut buffer, mut read)| async move {
+            loop {
+                if let Some(event) = read(&mut buffer)? {
+                    return Ok(Some((event, (chunks, buffer, read))));
+                }
+                let Some(chunk) = chunks.try_next().await? else { return Ok(None) };
+                buffer.extend_from_slice(&chunk);
+            }
+        },
+    )
+}
+
+fn line_reader() -> impl FnMut(&mut BytesMut) -> Result<Option<String>> {
+    let mut searched = 0;
+    move |buffer| match buffer[searched..].iter().position(|byte| *byte == b'\n') {
+        Some(offset) => String::from_utf8(buffer.split_to(std::mem::take(&mut searched) + offset + 1).into())
+            .map(Some)
+            .map_err(broken),
+        None => {
+            searched = buffer.len();
+            Ok(None)
+        }
+    }
+}
+
+fn frame_reader() -> impl FnMut(&mut BytesMut) -> Result<Option<String>> {
+    let mut decoder = MessageFrameDecoder::new();
+    move |buffer| {
+        let DecodedFrame::Complete(frame) = decoder.decode_frame(buffer).map_err(broken)? else {
+            return Ok(None);
+        };
+        let header = |name: &str| {
+            frame
+                .headers()
+                .iter()
+                .find(|header| header.name().as_str() == name)?
+                .value()
+                .as_string()
+                .ok()
+                .map(|text| text.as_str())
+        };
+        Ok(Some(match header(":event-type").or(header(":exception-type")) {
+            Some(kind) => format!(
+                "{{{}:{}}}",
+                serde_json::json!(kind),
+                str::from_utf8(frame.payload()).map_err(broken)?
+            ),
+            None => serde_json::json!({"internalServerException": {"message": header(":error-message")}})
+                .to_string(),
+        }))
     }
 }

@@ -7,7 +7,7 @@ pub mod retry;
 use std::time::Duration;
 
 pub use credentials::{Credentials, SecretKeys, Secrets};
-pub use events::{EventError, Events};
+pub use events::{EventError, Events, Framing};
 use reqwest::{Certificate, Client, ClientBuilder, Response, Url, header::HeaderMap, redirect::Policy};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

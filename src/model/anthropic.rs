@@ -1,154 +1,111 @@
-//! Anthropic's Messages API.
+//! Anthropic's Messages API, at Anthropic or at Vertex AI.
 
-use std::borrow::Cow;
-
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use reqwest::header::HeaderMap;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::{
-    Adapter, Decoder, Failure, RawCall, Reply, Request, Stop,
+    Adapter, Decoder, Failure, RawCall, Reply, Stop, claude,
     counts::{Counts, count},
-    endpoint,
+    endpoint, gemini,
+    prompt::{Entry, Prompt, encode, list, plain_id},
 };
 use crate::{
     accounting::{Amount, Reported, Tokens},
-    api::ModelConfigSpec,
-    conversation::Message,
+    api::{ModelConfigSpec, Provider},
+    conversation::{Block, File, PieceKind, Source},
 };
 
 /// Later versions refuse `temperature` and `top_p`.
 const API_VERSION: &str = "2023-06-01";
+const VERTEX_API_VERSION: &str = "vertex-2023-10-16";
 
 pub struct Anthropic;
 
-#[derive(Serialize)]
-struct Body<'a> {
-    model: &'a str,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    tools: Vec<WireTool<'a>>,
-    system: [Block<'a>; 1],
-    messages: Vec<WireMessage<'a>>,
-    stream: bool,
-    max_tokens: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    temperature: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    top_p: Option<f64>,
-}
-
-#[derive(Serialize)]
-struct WireTool<'a> {
-    name: &'a str,
-    description: &'a str,
-    input_schema: &'a Value,
-}
-
-#[derive(Serialize)]
-struct WireMessage<'a> {
-    role: &'static str,
-    content: Vec<Block<'a>>,
-}
-
-#[derive(Serialize)]
-struct Block<'a> {
-    #[serde(flatten)]
-    content: Content<'a>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    cache_control: Option<CacheMarker>,
-}
-
-#[derive(Serialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum Content<'a> {
-    Text { text: &'a str },
-    ToolUse { id: Cow<'a, str>, name: &'a str, input: &'a Map<String, Value> },
-    ToolResult { tool_use_id: Cow<'a, str>, content: &'a str, is_error: bool },
-}
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(tag = "type", rename = "ephemeral")]
-struct CacheMarker {}
-
-/// The results of a round go in one message.
-fn wire_messages(messages: &[Message]) -> Vec<WireMessage<'_>> {
-    let mut wire = Vec::<WireMessage>::new();
-    for message in messages {
-        let (role, contents) = match message {
-            Message::User { text } => ("user", vec![Content::Text { text }]),
-            Message::Tool(result) => (
-                "user",
-                vec![Content::ToolResult {
-                    tool_use_id: legal_id(&result.call_id),
-                    content: &result.text,
-                    is_error: result.is_error,
-                }],
-            ),
-            Message::Assistant { text, calls, .. } => {
-                let text = (!text.trim().is_empty()).then_some(Content::Text { text });
-                let calls = calls.iter().map(|call| Content::ToolUse {
-                    id: legal_id(&call.id),
-                    name: &call.name,
-                    input: &call.arguments,
-                });
-                ("assistant", text.into_iter().chain(calls).collect())
-            }
-        };
-        let blocks = contents.into_iter().map(|content| Block { content, cache_control: None });
-        match wire.last_mut().filter(|last| last.role == role) {
-            Some(last) => last.content.extend(blocks),
-            None => wire.push(WireMessage { role, content: blocks.collect() }),
-        }
-    }
-    wire
-}
-
-/// The id may be another provider's, from before the model was changed.
-fn legal_id(id: &str) -> Cow<'_, str> {
-    let is_illegal = |letter: char| !letter.is_ascii_alphanumeric() && letter != '-' && letter != '_';
-    if id.contains(is_illegal) { id.replace(is_illegal, "_").into() } else { id.into() }
-}
-
 impl Adapter for Anthropic {
     fn url(&self, spec: &ModelConfigSpec) -> String {
-        endpoint(spec, "https://api.anthropic.com", "/v1/messages")
+        match spec.provider {
+            Provider::VertexAI => gemini::vertex_url(spec, "v1", "anthropic", ":streamRawPredict"),
+            _ => endpoint(spec, "https://api.anthropic.com", "/v1/messages"),
+        }
     }
 
-    fn headers(&self, key: Option<&str>) -> Vec<(&'static str, String)> {
-        let key = key.map(|key| ("x-api-key", key.into()));
+    fn headers(&self, spec: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, String)> {
+        let key = key.map(|key| {
+            (if spec.provider == Provider::VertexAI { "x-goog-api-key" } else { "x-api-key" }, key.into())
+        });
         key.into_iter().chain([("anthropic-version", API_VERSION.into())]).collect()
     }
 
-    fn body(&self, spec: &ModelConfigSpec, request: &Request) -> Vec<u8> {
+    fn body(&self, prompt @ Prompt { spec, request, .. }: &Prompt) -> Vec<u8> {
+        let (mut system, mut messages) =
+            (json!({"type": "text", "text": request.system}), prompt.alternating(content));
         // One marker keeps the tools and prompt for every conversation, and one keeps this conversation.
-        let marker = spec.prompt_caching.unwrap_or(true).then_some(CacheMarker {});
-        let mut messages = wire_messages(request.messages);
-        if let Some(last) = messages.last_mut().and_then(|message| message.content.last_mut()) {
-            last.cache_control = marker;
+        if spec.asks_for_caching() {
+            let marker = if spec.caches_for_an_hour() {
+                json!({"type": "ephemeral", "ttl": "1h"})
+            } else {
+                json!({"type": "ephemeral"})
+            };
+            let last = messages.last_mut().and_then(|(_, content)| content.last_mut());
+            last.into_iter().chain([&mut system]).for_each(|block| block["cache_control"] = marker.clone());
         }
-        let tools = request.tools.iter().map(|tool| WireTool {
-            name: &tool.name,
-            description: &tool.description,
-            input_schema: &tool.parameters,
+        let is_vertex = spec.provider == Provider::VertexAI;
+        let format = request
+            .output_schema
+            .map(|schema| json!({"type": "json_schema", "schema": claude::strict_schema(schema)}));
+        let mut body = json!({
+            "model": (!is_vertex).then_some(&spec.model),
+            "anthropic_version": is_vertex.then_some(VERTEX_API_VERSION),
+            "system": [system],
+            "stream": true,
+            "max_tokens": request.max_tokens,
+            "temperature": spec.temperature.map(Amount::to_f64),
+            "top_p": spec.top_p.map(Amount::to_f64),
+            "thinking": claude::thinking(prompt),
+            "output_config": {"effort": claude::effort(prompt), "format": format},
         });
-        let body = Body {
-            model: &spec.model,
-            tools: tools.collect(),
-            system: [Block { content: Content::Text { text: request.system }, cache_control: marker }],
-            messages,
-            stream: true,
-            max_tokens: request.max_tokens,
-            temperature: spec.temperature.map(Amount::to_f64),
-            top_p: spec.top_p.map(Amount::to_f64),
-        };
-        serde_json::to_vec(&body).expect("the body has only string keys")
+        body["tools"] = list(request.tools.iter().map(|tool| json!({"name": tool.name, "description": tool.description, "input_schema": tool.parameters})));
+        body["messages"] = messages.into_iter().map(super::prompt::message).collect();
+        encode(body)
+    }
+
+    fn decoder(&self, _: &HeaderMap) -> Box<dyn Decoder> {
+        Box::<MessagesDecoder>::default()
     }
 
     fn tool_prompt_tokens(&self) -> u64 {
-        700
+        claude::TOOL_PROMPT_TOKENS
     }
 
-    fn decoder(&self) -> Box<dyn Decoder> {
-        Box::<MessagesDecoder>::default()
+    fn binds_thinking(&self, _: &ModelConfigSpec) -> bool {
+        true
+    }
+}
+
+fn content(entry: &Entry) -> Vec<Value> {
+    let file = |file: &&File| {
+        let source = match &file.source {
+            Source::Url(url) => json!({"type": "url", "url": url}),
+            Source::Base64(data) => json!({"type": "base64", "media_type": file.media_type, "data": data}),
+        };
+        json!({"type": if file.is_image() { "image" } else { "document" }, "source": source})
+    };
+    let block = |block: &Block| match block {
+        Block::Opaque(thinking) => json!(thinking),
+        Block::Text(text, _) => json!({"type": "text", "text": text}),
+        Block::Call(call, _) => {
+            json!({"type": "tool_use", "id": plain_id(&call.id), "name": call.name, "input": call.arguments})
+        }
+    };
+    match entry {
+        Entry::Assistant(blocks) => blocks.iter().map(block).collect(),
+        Entry::User { text, files } => {
+            files.iter().map(file).chain([json!({"type": "text", "text": text})]).collect()
+        }
+        Entry::Tool(result) => vec![
+            json!({"type": "tool_result", "tool_use_id": plain_id(&result.call_id), "content": result.text, "is_error": result.is_error}),
+        ],
     }
 }
 
@@ -158,26 +115,18 @@ struct Event<'a> {
     #[serde(rename = "type", default)]
     kind: &'a str,
     index: Option<u64>,
-    message: Option<Start>,
-    content_block: Option<Delta>,
+    message: Option<Value>,
+    content_block: Option<Value>,
     delta: Option<Delta>,
     usage: Option<Value>,
     error: Option<Value>,
 }
 
-#[derive(Deserialize)]
-struct Start {
-    model: Option<String>,
-    usage: Option<Value>,
-}
-
 #[derive(Default, Deserialize)]
 struct Delta {
-    #[serde(rename = "type")]
-    kind: Option<String>,
     text: Option<String>,
-    id: Option<String>,
-    name: Option<String>,
+    thinking: Option<String>,
+    signature: Option<String>,
     partial_json: Option<String>,
     stop_reason: Option<String>,
 }
@@ -195,20 +144,36 @@ impl Decoder for MessagesDecoder {
             return Err(Failure::in_stream(&error));
         }
         if let Some(start) = event.message {
-            reply.model = start.model.filter(|model| !model.is_empty());
-            self.counts.overwrite(start.usage.unwrap_or_default());
+            reply.name_model(start["model"].as_str());
+            self.counts.overwrite(start["usage"].clone());
         }
-        let delta = event.delta.or(event.content_block).unwrap_or_default();
-        reply.write(delta.text);
+        if let Some(block) = event.content_block {
+            match block["type"].as_str().unwrap_or_default() {
+                "tool_use" => {
+                    reply.add_call(event.index, RawCall::new(&block["id"], &block["name"], &Value::Null))
+                }
+                "thinking" | "redacted_thinking" => {
+                    *reply.opaque(event.index, data.len()) = block.as_object().cloned().unwrap_or_default()
+                }
+                _ => reply.write(block["text"].as_str().unwrap_or_default()),
+            }
+        }
+        let delta = event.delta.unwrap_or_default();
+        reply.write(&delta.text.unwrap_or_default());
+        reply.think(event.index, "thinking", delta.thinking.as_deref());
+        reply.think(event.index, "signature", delta.signature.as_deref());
         // The provider's own tools stream their input too, and are not ours to run.
-        let is_our_call = || reply.calls.iter().any(|(position, _)| *position == event.index);
-        if delta.kind.as_deref() == Some("tool_use") || (delta.partial_json.is_some() && is_our_call()) {
-            let [id, name, arguments] =
-                [delta.id, delta.name, delta.partial_json].map(Option::unwrap_or_default);
-            reply.write_call(event.index, RawCall { id, name, arguments })?;
+        if let Some(arguments) =
+            delta.partial_json.filter(|_| reply.calls.iter().any(|(position, _)| *position == event.index))
+        {
+            reply.write_call(event.index, RawCall { arguments, ..RawCall::default() });
         }
         if let Some(reason) = delta.stop_reason {
             reply.stopped(stop(reason));
+            let is_signed = |fields: &crate::conversation::Fields| {
+                ["signature", "data"].iter().any(|name| fields.get(*name).is_some_and(|value| value != ""))
+            };
+            reply.pieces.retain(|(_, piece)| piece.kind != PieceKind::Opaque || is_signed(&piece.fields));
         }
         if let Some(usage) = event.usage {
             self.usage_is_final = reply.stop.is_some() && count(&usage["output_tokens"]).is_some();
@@ -225,35 +190,34 @@ impl Decoder for MessagesDecoder {
         for compaction in iterations.into_iter().flatten().filter(|step| step["type"] == "compaction") {
             tokens += normalise(compaction);
         }
-        let is_final =
-            self.usage_is_final && self.counts.get(&["/input_tokens"]).is_some() && tokens.total_tokens > 0;
-        Reported { model: None, tokens, cost: None, is_final }
+        let long_cache_write_tokens =
+            self.counts.get(&["/cache_creation/ephemeral_1h_input_tokens"]).unwrap_or(0);
+        Reported {
+            long_cache_write_tokens,
+            ..Reported::of(tokens, self.usage_is_final && self.counts.get(&["/input_tokens"]).is_some())
+        }
     }
 }
 
 fn normalise(usage: &Value) -> Tokens {
     let field = |name: &str| count(&usage[name]).unwrap_or(0);
     let (read, written) = (field("cache_read_input_tokens"), field("cache_creation_input_tokens"));
-    let input = field("input_tokens") + read + written;
-    let generated = field("output_tokens");
-    let thinking = count(&usage["output_tokens_details"]["thinking_tokens"]).unwrap_or(0).min(generated);
+    let thinking = count(&usage["output_tokens_details"]["thinking_tokens"]).unwrap_or(0);
     Tokens {
-        input_tokens: input,
-        output_tokens: generated - thinking,
-        reasoning_tokens: thinking,
         cached_input_tokens: read,
         cache_write_tokens: written,
-        total_tokens: input + generated,
+        ..Tokens::of(field("input_tokens") + read + written, field("output_tokens"), thinking)
     }
 }
 
-fn stop(reason: String) -> Stop {
+/// Bedrock's reasons are these and a few more.
+pub(super) fn stop(reason: String) -> Stop {
     match reason.as_str() {
         "end_turn" | "stop_sequence" => Stop::Finished,
         "tool_use" => Stop::ToolUse,
         "max_tokens" => Stop::OutputLimit,
         "model_context_window_exceeded" => Stop::ContextWindow,
-        "refusal" => Stop::Refused,
+        "refusal" | "guardrail_intervened" | "content_filtered" => Stop::Refused,
         _ => Stop::Other(reason),
     }
 }

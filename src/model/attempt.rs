@@ -2,36 +2,45 @@
 
 use std::time::Duration;
 
-use reqwest::header::CONTENT_TYPE;
+use reqwest::{StatusCode, header::CONTENT_TYPE};
+use serde_json::json;
 use tokio::time::timeout;
 
-use super::{Decoder, Failure, Model, RawCall, Reply, Retry, Stop};
+use super::{
+    Decoder, Failure, Model, Origin, RawCall, Reply, Request, Retry, Stop,
+    prompt::{self, Prompt},
+};
 use crate::{
-    accounting::Bill,
-    http::{self, Events},
+    accounting::{Bill, Reported},
+    conversation::{PieceKind, Replay},
+    http::{self, Events, Framing},
 };
 
 const EVENT_BYTES_MAX: usize = 4 << 20;
-const ANSWER_BYTES_MAX: usize = 16 << 20;
+const REPLY_BYTES_MAX: usize = 16 << 20;
 const ERROR_BYTES_MAX: usize = 64 << 10;
 const MODEL_NAME_BYTES_MAX: usize = 256;
 
 /// How an attempt ended.
 pub type Response = Result<Stop, Failure>;
 
+pub struct Finished {
+    pub bill: Bill,
+    pub calls: Vec<RawCall>,
+    pub replay: Option<Replay>,
+}
+
 pub struct Attempt<'a> {
     model: &'a Model,
-    body: Vec<u8>,
-    decoder: Box<dyn Decoder>,
+    request: &'a Request<'a>,
     reply: Reply,
-    events: Option<Events>,
+    stream: Option<(Events, Box<dyn Decoder>)>,
     may_be_billed: bool,
 }
 
 impl<'a> Attempt<'a> {
-    pub(super) fn new(model: &'a Model, body: Vec<u8>) -> Self {
-        let decoder = model.adapter.decoder();
-        Self { model, body, decoder, reply: Reply::default(), events: None, may_be_billed: false }
+    pub(super) fn new(model: &'a Model, request: &'a Request<'a>) -> Self {
+        Self { model, request, reply: Reply::default(), stream: None, may_be_billed: false }
     }
 
     /// Sends the request and reads the response to its end. If this future is dropped, `finish` still
@@ -45,8 +54,8 @@ impl<'a> Attempt<'a> {
         let outcome = read.await.unwrap_or_else(|_| {
             Err(Failure::lasting(format!("the call took longer than the ModelConfig's timeout of {limit}")))
         });
-        judge(outcome, self.reply.stop.clone())
-            .map_err(|failure| failure.fit_to_show(&self.model.credentials))
+        let response = judge(outcome, self.reply.stop.clone(), &self.usage(), self.request.max_tokens);
+        response.map_err(|failure| failure.fit_to_show(&self.model.credentials))
     }
 
     /// After `run` was dropped: if the model had already stopped, its usage is about to arrive.
@@ -56,72 +65,118 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub fn finish(self) -> (Bill, Vec<RawCall>) {
-        let mut reported = self.decoder.usage();
-        reported.model = self.reply.model.filter(|name| name.len() <= MODEL_NAME_BYTES_MAX);
+    pub fn finish(self) -> Finished {
+        let mut reported = self.usage();
+        let Reply { model, calls, pieces, stop, .. } = self.reply;
+        reported.model = model.filter(|name| name.len() <= MODEL_NAME_BYTES_MAX);
+        // Thinking that was broken off has no signature.
+        let has_replay = stop.is_some()
+            && pieces.iter().any(|(_, piece)| piece.kind == PieceKind::Opaque || !piece.fields.is_empty());
+        let replay = has_replay.then(|| Replay {
+            binding: prompt::binding(&*self.model.adapter, &self.model.spec, self.request),
+            pieces: pieces.into_iter().map(|(_, piece)| piece).collect(),
+        });
         let bill = if self.may_be_billed { Bill::Due(reported) } else { Bill::Free };
-        (bill, self.reply.calls.into_iter().map(|(_, call)| call).collect())
+        Finished { bill, calls: calls.into_iter().map(|(_, call)| call).collect(), replay }
+    }
+
+    fn usage(&self) -> Reported {
+        self.stream.as_ref().map(|(_, decoder)| decoder.usage()).unwrap_or_default()
+    }
+
+    async fn build(&mut self) -> Result<reqwest::Request, Failure> {
+        let Model { client, url, spec, adapter, identity, .. } = self.model;
+        let mut request =
+            client.post(url.clone()).body(adapter.body(&Prompt::new(&**adapter, spec, self.request)));
+        if spec.tag_requests {
+            let Origin { namespace, agent, task_id, call_number } = self.request.origin;
+            let agent = format!("{namespace}/{agent}");
+            let for_litellm =
+                json!({"cardinal_agent": agent, "cardinal_task": task_id, "cardinal_call": call_number});
+            request = request.header("x-litellm-spend-logs-metadata", for_litellm.to_string());
+            request = request
+                .header("x-cardinal-agent", agent)
+                .header("x-cardinal-task", task_id)
+                .header("x-cardinal-call", call_number);
+        }
+        let mut request = request.build().map_err(|error| Failure::lasting(error.to_string()))?;
+        if let Some(identity) = identity {
+            let authorised = identity.authorise(&mut request).await;
+            authorised.map_err(|error| {
+                Failure::passing(format!("cannot get credentials for {:?}: {error:#}", spec.provider))
+            })?;
+        }
+        Ok(request)
     }
 
     async fn send(&mut self) -> Result<(), Failure> {
         let Model { client, url, spec, adapter, .. } = self.model;
-        let request = client.post(url.clone()).body(std::mem::take(&mut self.body));
+        let request = self.build().await?;
         self.may_be_billed = true;
-        let response = match timeout(spec.idle_timeout.0, request.send()).await {
+        let response = match timeout(spec.idle_timeout.0, client.execute(request)).await {
             Ok(Ok(response)) => response,
             Ok(Err(error)) => {
                 self.may_be_billed = !error.is_connect();
-                let host = url.authority();
-                return Err(Failure::passing(format!("no answer from {host}: {}", http::root_cause(&error))));
+                return Err(Failure::passing(format!(
+                    "no answer from {}: {}",
+                    url.authority(),
+                    http::root_cause(&error)
+                )));
             }
             Err(_) => {
                 return Err(Failure::passing(format!("the provider said nothing for {}", spec.idle_timeout)));
             }
         };
-
-        let status = response.status();
-        if !status.is_success() {
+        if !response.status().is_success() {
             // A gateway that gave up waiting does not know what the model behind it did.
-            self.may_be_billed = matches!(status.as_u16(), 504 | 524);
-            let headers = response.headers().clone();
-            let body = timeout(spec.idle_timeout.0, http::body_start(response, ERROR_BYTES_MAX)).await;
-            let body = String::from_utf8_lossy(&body.unwrap_or_default()).into_owned();
-            let mut failure = Failure::refused(status, &headers, &body);
-            if status == reqwest::StatusCode::NOT_FOUND {
-                failure.message.insert_str(
-                    0,
-                    &format!("check the ModelConfig's model and baseUrl: at {}, ", url.path()),
-                );
-            }
-            if status.is_client_error() && adapter.learn(&body) {
-                failure.retry = Retry::Reworded;
-            }
-            return Err(failure);
+            self.may_be_billed = matches!(response.status().as_u16(), 504 | 524);
+            return Err(self.refusal(response).await);
         }
         let media_type = response.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
-        if let Some(wrong) = media_type.filter(|name| name.contains("json") || name.contains("html")) {
+        let is_wrong = |name: &&str| {
+            name.contains("html") || (name.contains("json") && adapter.framing() != Framing::Lines)
+        };
+        if let Some(wrong) = media_type.filter(is_wrong) {
             return Err(Failure::lasting(format!(
                 "the provider answered with {wrong}, not a stream; check baseUrl"
             )));
         }
-        self.events = Some(Events::new(response, spec.idle_timeout.0, EVENT_BYTES_MAX));
+        let decoder = adapter.decoder(response.headers());
+        self.stream = Some((
+            Events::framed(response, adapter.framing(), spec.idle_timeout.0, EVENT_BYTES_MAX),
+            decoder,
+        ));
         Ok(())
     }
 
+    async fn refusal(&mut self, response: reqwest::Response) -> Failure {
+        let (status, headers) = (response.status(), response.headers().clone());
+        let body = timeout(self.model.spec.idle_timeout.0, http::body_start(response, ERROR_BYTES_MAX)).await;
+        let body = String::from_utf8_lossy(&body.unwrap_or_default()).into_owned();
+        let mut failure = Failure::refused(status, &headers, &body);
+        if status == StatusCode::NOT_FOUND {
+            failure.message.insert_str(
+                0,
+                &format!("check the ModelConfig's model and baseUrl: at {}, ", self.model.url.path()),
+            );
+        }
+        if status.is_client_error() && self.model.adapter.learn(&body) {
+            failure.retry = Retry::Reworded;
+        }
+        failure
+    }
+
     async fn read(&mut self, mut on_text: impl FnMut(&str)) -> Result<(), Failure> {
-        let Some(events) = &mut self.events else { return Ok(()) };
+        let Some((events, decoder)) = &mut self.stream else { return Ok(()) };
         while !self.reply.closed {
             let Some(data) = events.next().await? else {
-                return if self.decoder.may_end() {
-                    Ok(())
-                } else {
-                    Err(Failure::passing("the provider's stream ended before the answer did"))
-                };
+                return decoder
+                    .may_end()
+                    .then_some(())
+                    .ok_or_else(|| Failure::passing("the provider's stream ended before the answer did"));
             };
-            let decoded = self.decoder.event(&data, &mut self.reply);
-            if self.reply.bytes > ANSWER_BYTES_MAX {
-                return Err(Failure::lasting(format!("the answer is longer than {ANSWER_BYTES_MAX} bytes")));
-            }
+            let decoded = decoder.event(&data, &mut self.reply);
+            self.reply.check_size(REPLY_BYTES_MAX)?;
             if !self.reply.fresh_text.is_empty() {
                 on_text(&self.reply.fresh_text);
                 self.reply.fresh_text.clear();
@@ -133,10 +188,14 @@ impl<'a> Attempt<'a> {
     }
 }
 
-/// An answer is whole only if the model said so and the stream closed. A model's own word that it
-/// is not whole stands even if the stream broke afterwards.
-fn judge(outcome: Result<(), Failure>, stop: Option<Stop>) -> Response {
+/// An answer is whole only if the model said so, the stream closed, and it did not use its whole
+/// output limit: some servers call such a reply complete. A model's own word that it is not whole
+/// stands even if the stream broke afterwards.
+fn judge(outcome: Result<(), Failure>, stop: Option<Stop>, usage: &Reported, max_tokens: u64) -> Response {
+    // At xAI, reasoning is outside the limit and may pass it.
+    let used_it_all = usage.tokens.generated() == max_tokens || usage.tokens.output_tokens >= max_tokens;
     match (outcome, stop) {
+        (Ok(()), Some(Stop::Finished | Stop::ToolUse)) if used_it_all => Ok(Stop::OutputLimit),
         (_, Some(stop @ (Stop::OutputLimit | Stop::ContextWindow | Stop::Refused)))
         | (Ok(()), Some(stop)) => Ok(stop),
         (Err(failure), _) => Err(failure),

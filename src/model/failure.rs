@@ -8,7 +8,8 @@ use crate::http::{Credentials, EventError, retry};
 const MESSAGE_CHARS_MAX: usize = 600;
 
 /// Words in an error that mean that waiting will not help.
-const QUOTA_EXHAUSTED: [&str; 6] = [
+const QUOTA_EXHAUSTED: [&str; 7] = [
+    "PerDay",
     "insufficient_quota",
     "credit_balance_exhausted",
     "spend_limit_exceeded",
@@ -17,7 +18,10 @@ const QUOTA_EXHAUSTED: [&str; 6] = [
     "budget_exceeded",
 ];
 
-const CONTEXT_OVERFLOW: [&str; 5] = [
+const CONTEXT_OVERFLOW: [&str; 8] = [
+    "exceeds the maximum number of tokens allowed",
+    "Input is too long",
+    "exceeds the context length",
     "context_length_exceeded",
     "prompt is too long",
     "exceed context limit",
@@ -39,12 +43,20 @@ pub enum Retry {
 pub struct Failure {
     pub message: String,
     pub retry: Retry,
-    pub is_context_overflow: bool,
+    pub kind: FailureKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FailureKind {
+    ContextOverflow,
+    /// A content filter refused the prompt.
+    Filtered,
+    Other,
 }
 
 impl Failure {
     pub(super) fn passing(message: impl Into<String>) -> Self {
-        Self { message: message.into(), retry: Retry::WithBackoff, is_context_overflow: false }
+        Self { message: message.into(), retry: Retry::WithBackoff, kind: FailureKind::Other }
     }
 
     pub(super) fn lasting(message: impl Into<String>) -> Self {
@@ -57,8 +69,12 @@ impl Failure {
 
     pub(super) fn refused(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
         let parsed = serde_json::from_str::<Value>(body).unwrap_or_default();
-        let detail = message_in(&parsed["error"]).or(message_in(&parsed)).unwrap_or(body.trim());
-        let retry = match retry::requested_wait(headers, SystemTime::now()) {
+        // Vertex AI wraps its error in a list.
+        let parsed = parsed.get(0).unwrap_or(&parsed);
+        let detail = message_in(&parsed["error"]).or(message_in(parsed)).unwrap_or(body.trim());
+        let retry = match retry::requested_wait(headers, SystemTime::now())
+            .or_else(|| googles_wait(&parsed["error"]))
+        {
             _ if !retry::is_retryable(status, headers) => Retry::Never,
             Some(wait) => Retry::After(wait),
             None => Retry::WithBackoff,
@@ -71,6 +87,7 @@ impl Failure {
     pub(super) fn in_stream(error: &Value) -> Self {
         let whole = error.to_string();
         let is_our_fault = error["type"] == "invalid_request_error"
+            || error["type"] == "validationException"
             || error["code"].as_u64().is_some_and(|code| (400..500).contains(&code) && code != 429);
         let message =
             format!("the provider's stream reported an error: {}", message_in(error).unwrap_or(&whole));
@@ -79,9 +96,16 @@ impl Failure {
 
     fn classified(message: String, retry: Retry, whole: &str) -> Self {
         let mentions = |words: &[&str]| words.iter().any(|word| whole.contains(word));
-        let is_context_overflow = mentions(&CONTEXT_OVERFLOW);
-        let hopeless = is_context_overflow || mentions(&QUOTA_EXHAUSTED);
-        Self { message, retry: if hopeless { Retry::Never } else { retry }, is_context_overflow }
+        // Bedrock also says "too many tokens" of its rate limit.
+        let is_overflow =
+            mentions(&CONTEXT_OVERFLOW) || (retry == Retry::Never && mentions(&["too many tokens"]));
+        let kind = match (is_overflow, mentions(&["\"content_filter\""])) {
+            (true, _) => FailureKind::ContextOverflow,
+            (_, true) => FailureKind::Filtered,
+            _ => FailureKind::Other,
+        };
+        let is_hopeless = kind != FailureKind::Other || mentions(&QUOTA_EXHAUSTED);
+        Self { message, retry: if is_hopeless { Retry::Never } else { retry }, kind }
     }
 
     pub(super) fn fit_to_show(mut self, credentials: &Credentials) -> Self {
@@ -103,4 +127,9 @@ impl From<EventError> for Failure {
 
 fn message_in(error: &Value) -> Option<&str> {
     error.as_str().or(error["message"].as_str())
+}
+
+fn googles_wait(error: &Value) -> Option<Duration> {
+    let delay = error["details"].as_array()?.iter().find_map(|detail| detail["retryDelay"].as_str())?;
+    Duration::try_from_secs_f64(delay.strip_suffix('s')?.parse().ok()?).ok()
 }

@@ -3,40 +3,53 @@
 
 mod anthropic;
 mod attempt;
+mod bedrock;
+mod claude;
+mod cloud;
 mod counts;
 mod failure;
+mod gemini;
+mod ollama;
+mod openai;
 mod openai_chat;
+mod openai_responses;
+mod prompt;
+mod reply;
 #[cfg(test)]
 mod tests;
+mod window;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+pub use attempt::{Attempt, Finished, Response};
+pub use failure::{Failure, FailureKind, Retry};
+pub use reply::RawCall;
+use reqwest::header::HeaderMap;
+use serde_json::Value;
 
-pub use attempt::{Attempt, Response};
-pub use failure::{Failure, Retry};
-
+use self::{cloud::Identity, prompt::Prompt, reply::Reply, window::Window};
 use crate::{
     accounting::Reported,
-    api::{ModelConfigSpec, Provider},
+    api::{ApiFormat, ModelConfigSpec, Provider},
     bundle::{Problem, ProblemKind},
     conversation::{Message, ToolDefinition},
-    http::{Credentials, Secrets},
+    http::{Credentials, Framing, Secrets},
 };
-
-const TOOL_CALLS_MAX: usize = 128;
-
-/// A tool call as the model wrote it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct RawCall {
-    pub id: String,
-    pub name: String,
-    pub arguments: String,
-}
 
 pub struct Request<'a> {
     pub system: &'a str,
     pub tools: &'a [ToolDefinition],
     pub messages: &'a [Message],
+    pub output_schema: Option<&'a Value>,
     pub max_tokens: u64,
+    pub origin: Origin<'a>,
+}
+
+/// Which row of which ledger a call is.
+#[derive(Clone, Copy, Default)]
+pub struct Origin<'a> {
+    pub namespace: &'a str,
+    pub agent: &'a str,
+    pub task_id: &'a str,
+    pub call_number: u32,
 }
 
 /// Why a model stopped writing.
@@ -55,14 +68,23 @@ trait Adapter: Send + Sync {
     fn url(&self, spec: &ModelConfigSpec) -> String;
 
     /// The headers that the API demands, and the one for the key.
-    fn headers(&self, key: Option<&str>) -> Vec<(&'static str, String)>;
+    fn headers(&self, spec: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, String)>;
 
-    fn body(&self, spec: &ModelConfigSpec, request: &Request) -> Vec<u8>;
+    fn body(&self, prompt: &Prompt) -> Vec<u8>;
 
-    fn decoder(&self) -> Box<dyn Decoder>;
+    fn framing(&self) -> Framing {
+        Framing::ServerSent
+    }
+
+    fn decoder(&self, response: &HeaderMap) -> Box<dyn Decoder>;
 
     /// The most that the provider adds to the prompt to explain tools.
     fn tool_prompt_tokens(&self) -> u64;
+
+    /// Whether the model's thinking is valid only after the very messages that led to it.
+    fn binds_thinking(&self, _spec: &ModelConfigSpec) -> bool {
+        false
+    }
 
     /// Whether a refusal has taught the adapter to word the request another way.
     fn learn(&self, _refusal: &str) -> bool {
@@ -82,58 +104,17 @@ trait Decoder: Send {
     }
 }
 
-/// What a response has said so far.
-#[derive(Debug, Default)]
-struct Reply {
-    /// Text that has not been handed on yet.
-    fresh_text: String,
-    /// Each call, and the position by which the stream refers to it.
-    calls: Vec<(Option<u64>, RawCall)>,
-    /// How much has been written, as text and as calls.
-    bytes: usize,
-    model: Option<String>,
-    stop: Option<Stop>,
-    closed: bool,
-}
-
-impl Reply {
-    fn write(&mut self, text: Option<String>) {
-        self.bytes += text.as_ref().map_or(0, String::len);
-        self.fresh_text.extend(text);
-    }
-
-    /// Adds a piece of a tool call. Some servers give every call the same position, or none, so a
-    /// new id starts a new call too.
-    fn write_call(&mut self, position: Option<u64>, piece: RawCall) -> Result<(), Failure> {
-        self.bytes += piece.id.len() + piece.name.len() + piece.arguments.len();
-        let count = self.calls.len();
-        let open = self.calls.iter_mut().rev().find(|(known, _)| *known == position).map(|(_, call)| call);
-        match open.filter(|call| piece.id.is_empty() || call.id == piece.id) {
-            Some(call)
-                if piece.name.is_empty()
-                    || call.arguments.is_empty()
-                    || !piece.id.is_empty()
-                    || position.is_some() =>
-            {
-                call.arguments += &piece.arguments;
-                if call.name.is_empty() {
-                    call.name = piece.name;
-                }
-            }
-            _ if count >= TOOL_CALLS_MAX => {
-                return Err(Failure::lasting(format!(
-                    "the model made more than {TOOL_CALLS_MAX} tool calls at once"
-                )));
-            }
-            _ => self.calls.push((position, piece)),
-        }
-        Ok(())
-    }
-
-    /// Some gateways send several reasons. Any that says that the answer is not whole stands.
-    fn stopped(&mut self, stop: Stop) {
-        self.stop.take_if(|known| matches!(known, Stop::Finished | Stop::ToolUse));
-        self.stop.get_or_insert(stop);
+fn adapter_for(spec: &ModelConfigSpec) -> Box<dyn Adapter> {
+    match spec.provider {
+        Provider::OpenAI | Provider::AzureOpenAI => match spec.api_format.unwrap_or_default() {
+            ApiFormat::ChatCompletions => Box::new(openai_chat::OpenAiChat::new(spec)),
+            ApiFormat::Responses => Box::new(openai_responses::OpenAiResponses),
+        },
+        Provider::Anthropic => Box::new(anthropic::Anthropic),
+        Provider::VertexAI if spec.is_claude() => Box::new(anthropic::Anthropic),
+        Provider::Gemini | Provider::VertexAI => Box::new(gemini::Gemini),
+        Provider::Bedrock => Box::new(bedrock::Bedrock),
+        Provider::Ollama => Box::new(ollama::Ollama),
     }
 }
 
@@ -144,47 +125,26 @@ pub struct Model {
     client: reqwest::Client,
     url: reqwest::Url,
     credentials: Credentials,
-    /// The input that is known to fit, once the provider has refused more.
-    learned_room: AtomicU64,
+    identity: Option<Identity>,
+    pub window: Window,
 }
 
 impl Model {
     pub fn new(spec: ModelConfigSpec, secrets: &Secrets) -> Result<Self, Problem> {
-        let adapter: Box<dyn Adapter> = match spec.provider {
-            Provider::OpenAI => Box::new(openai_chat::OpenAiChat::new(&spec)),
-            Provider::Anthropic => Box::new(anthropic::Anthropic),
-        };
-        let mut credentials = Credentials::default();
+        let (adapter, mut credentials) = (adapter_for(&spec), Credentials::default());
         let key =
             spec.api_key_secret_ref.as_ref().map(|key| credentials.secret_text(key, secrets)).transpose()?;
         credentials.set("content-type", "application/json")?;
-        for (name, value) in adapter.headers(key.as_deref()) {
+        for (name, value) in adapter.headers(&spec, key.as_deref()) {
             credentials.set(name, &value)?;
         }
         credentials.add(&spec.headers, spec.ca_secret_ref.as_ref(), secrets)?;
+        let identity = Identity::of(&spec, &mut credentials, secrets)?;
 
         let url = adapter.url(&spec).parse::<reqwest::Url>();
         let url = url.map_err(|error| ProblemKind::BundleInvalid.because(format!("baseUrl: {error}")))?;
         let client = credentials.client(url.as_str())?;
-        Ok(Self { spec, adapter, client, url, credentials, learned_room: u64::MAX.into() })
-    }
-
-    /// The most input to send. The output gets its limit, or a quarter of the window if that is less.
-    pub fn input_room(&self) -> u64 {
-        let configured =
-            self.spec.context_window.map(|window| window.0 - self.spec.max_tokens.0.min(window.0 / 4));
-        configured.unwrap_or(u64::MAX).min(self.learned_room.load(Relaxed))
-    }
-
-    pub fn learn_input_room(&self, room: u64) {
-        self.learned_room.fetch_min(room, Relaxed);
-    }
-
-    /// The output limit for an input of this size, as some servers refuse a pair that does not fit.
-    pub fn output_room(&self, input_tokens: u64) -> u64 {
-        let left =
-            self.spec.context_window.map(|window| window.0.saturating_sub(input_tokens).max(window.0 / 4));
-        left.unwrap_or(u64::MAX).min(self.spec.max_tokens.0)
+        Ok(Self { window: Window::of(&spec), spec, adapter, client, url, credentials, identity })
     }
 
     pub fn tool_prompt_tokens(&self) -> u64 {
@@ -192,14 +152,20 @@ impl Model {
     }
 
     /// One try at a call. Nothing is sent until it is polled.
-    pub fn attempt(&self, request: &Request) -> Attempt<'_> {
-        Attempt::new(self, self.adapter.body(&self.spec, request))
+    pub fn attempt<'a>(&'a self, request: &'a Request<'a>) -> Attempt<'a> {
+        Attempt::new(self, request)
     }
 }
 
 /// The configured base URL, or `default`, with `path` put before any query.
 fn endpoint(spec: &ModelConfigSpec, default: &str, path: &str) -> String {
     let base = spec.base_url.as_deref().unwrap_or(default);
-    let (base, query) = base.split_at(base.find('?').unwrap_or(base.len()));
-    format!("{}{path}{query}", base.trim_end_matches('/'))
+    let Some((base, query)) = base.split_once('?') else {
+        return format!("{}{path}", base.trim_end_matches('/'));
+    };
+    format!("{}{path}{}{query}", base.trim_end_matches('/'), if path.contains('?') { '&' } else { '?' })
+}
+
+fn path_segment(name: &str) -> String {
+    url::form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>().replace('+', "%20")
 }

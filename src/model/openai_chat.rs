@@ -5,17 +5,22 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use serde::{Deserialize, Serialize};
+use reqwest::header::HeaderMap;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Adapter, Decoder, Failure, RawCall, Reply, Request, Stop, counts::Counts, endpoint};
-use crate::{
-    accounting::{Amount, Cost, CostSource, Reported, Tokens},
-    api::ModelConfigSpec,
-    conversation::{Message, ToolCall, ToolDefinition},
+use super::{
+    Adapter, Decoder, Failure, RawCall, Reply, Stop,
+    counts::Counts,
+    openai,
+    prompt::{Entry, Prompt, encode, list, with},
+    reply::append,
 };
-
-const DEFAULT_BASE_URL: &str = "https://api.openai.com/v1";
+use crate::{
+    accounting::{Amount, CostSource, Reported, Tokens},
+    api::{ModelConfigSpec, Provider},
+    conversation::{Block, File},
+};
 
 /// The output limit has two names. OpenAI's reasoning models refuse the old one; Ollama and DeepSeek
 /// silently ignore the new one. So other servers get the old name until they ask for the new.
@@ -25,110 +30,59 @@ pub struct OpenAiChat {
 
 impl OpenAiChat {
     pub fn new(spec: &ModelConfigSpec) -> Self {
-        let url = reqwest::Url::parse(spec.base_url.as_deref().unwrap_or(DEFAULT_BASE_URL)).ok();
+        let url = reqwest::Url::parse(&openai::url(spec, "")).ok();
         let host = url.as_ref().and_then(|url| url.host_str()).unwrap_or_default();
-        let is_openai = host.ends_with(".openai.com") || host.ends_with(".openai.azure.com");
+        let is_openai = spec.provider == Provider::AzureOpenAI
+            || host.ends_with(".openai.com")
+            || host.ends_with(".openai.azure.com");
         Self { uses_new_limit_name: is_openai.into() }
-    }
-}
-
-#[derive(Serialize)]
-struct Body<'a> {
-    model: &'a str,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    tools: Vec<WireTool<'a>>,
-    messages: Vec<WireMessage<'a>>,
-    stream: bool,
-    stream_options: StreamOptions,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    max_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    max_completion_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    temperature: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    top_p: Option<f64>,
-}
-
-#[derive(Serialize)]
-struct StreamOptions {
-    include_usage: bool,
-}
-
-#[derive(Serialize)]
-#[serde(tag = "type", rename = "function")]
-struct WireTool<'a> {
-    function: &'a ToolDefinition,
-}
-
-#[derive(Serialize)]
-#[serde(tag = "role", rename_all = "lowercase")]
-enum WireMessage<'a> {
-    System {
-        content: &'a str,
-    },
-    User {
-        content: &'a str,
-    },
-    Assistant {
-        content: Option<&'a str>,
-        #[serde(skip_serializing_if = "Vec::is_empty")]
-        tool_calls: Vec<Value>,
-    },
-    Tool {
-        tool_call_id: &'a str,
-        content: &'a str,
-    },
-}
-
-fn wire_message(message: &Message) -> WireMessage<'_> {
-    let wire_call = |call: &ToolCall| {
-        let arguments = serde_json::to_string(&call.arguments).unwrap_or_default();
-        json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}})
-    };
-    match message {
-        Message::User { text } => WireMessage::User { content: text },
-        Message::Tool(result) => WireMessage::Tool { tool_call_id: &result.call_id, content: &result.text },
-        Message::Assistant { text, calls, .. } => WireMessage::Assistant {
-            content: Some(text.as_str()).filter(|text| !text.is_empty()),
-            tool_calls: calls.iter().map(wire_call).collect(),
-        },
     }
 }
 
 impl Adapter for OpenAiChat {
     fn url(&self, spec: &ModelConfigSpec) -> String {
-        endpoint(spec, DEFAULT_BASE_URL, "/chat/completions")
+        openai::url(spec, "/chat/completions")
     }
 
-    fn headers(&self, key: Option<&str>) -> Vec<(&'static str, String)> {
-        key.map(|key| ("authorization", format!("Bearer {key}"))).into_iter().collect()
+    fn headers(&self, spec: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, String)> {
+        openai::headers(spec, key)
     }
 
-    fn body(&self, spec: &ModelConfigSpec, request: &Request) -> Vec<u8> {
-        let mut messages = vec![WireMessage::System { content: request.system }];
-        messages.extend(request.messages.iter().map(wire_message));
-        let new_name = self.uses_new_limit_name.load(Relaxed);
-        let body = Body {
-            model: &spec.model,
-            tools: request.tools.iter().map(|function| WireTool { function }).collect(),
-            messages,
-            stream: true,
-            stream_options: StreamOptions { include_usage: true },
-            max_tokens: (!new_name).then_some(request.max_tokens),
-            max_completion_tokens: new_name.then_some(request.max_tokens),
-            temperature: spec.temperature.map(Amount::to_f64),
-            top_p: spec.top_p.map(Amount::to_f64),
-        };
-        serde_json::to_vec(&body).expect("the body has only string keys")
+    fn body(&self, Prompt { spec, request, entries }: &Prompt) -> Vec<u8> {
+        let system = json!({"role": "system", "content": request.system});
+        let limit =
+            if self.uses_new_limit_name.load(Relaxed) { "max_completion_tokens" } else { "max_tokens" };
+        let mut body = json!({
+            "model": spec.model,
+            "stream": true,
+            "stream_options": {"include_usage": true},
+            limit: request.max_tokens,
+            "temperature": spec.temperature.map(Amount::to_f64),
+            "top_p": spec.top_p.map(Amount::to_f64),
+            "reasoning_effort": spec.effort(),
+            "response_format": request.output_schema.map(|schema| json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}})),
+        });
+        body["tools"] = list(request.tools.iter().map(|tool| json!({"type": "function", "function": tool})));
+        body["messages"] = [system]
+            .into_iter()
+            .chain(entries.iter().map(|entry| message(entry, !request.tools.is_empty())))
+            .collect();
+        encode(body)
     }
 
-    fn decoder(&self) -> Box<dyn Decoder> {
-        Box::<ChatDecoder>::default()
+    fn decoder(&self, response: &HeaderMap) -> Box<dyn Decoder> {
+        let (counts, cost_source) = (Counts::default(), openai::cost_source(response));
+        Box::new(ChatDecoder {
+            counts,
+            cost_source,
+            usage_is_current: false,
+            usage_is_final: false,
+            refused: false,
+        })
     }
 
     fn tool_prompt_tokens(&self) -> u64 {
-        200
+        openai::TOOL_PROMPT_TOKENS
     }
 
     fn learn(&self, refusal: &str) -> bool {
@@ -136,6 +90,46 @@ impl Adapter for OpenAiChat {
             && (refusal.contains("unsupported_parameter") || refusal.contains("not supported"));
         self.uses_new_limit_name.fetch_or(asks_for_new_name, Relaxed);
         asks_for_new_name
+    }
+}
+
+/// Servers that send reasoning want it back where tools are in play, and some refuse it elsewhere.
+fn message(entry: &Entry, has_tools: bool) -> Value {
+    let file = |file: &&File| match file.is_image() {
+        true => json!({"type": "image_url", "image_url": {"url": file.url()}}),
+        false => json!({"type": "file", "file": {"filename": file.name, "file_data": file.url()}}),
+    };
+    match entry {
+        Entry::Tool(result) => {
+            json!({"role": "tool", "tool_call_id": result.call_id, "content": result.text})
+        }
+        Entry::User { text, files } if files.is_empty() => json!({"role": "user", "content": text}),
+        Entry::User { text, files } => {
+            json!({"role": "user", "content": list(files.iter().map(file).chain([json!({"type": "text", "text": text})]))})
+        }
+        Entry::Assistant(blocks) => {
+            let (mut message, mut text, mut calls) =
+                (json!({"role": "assistant"}), String::new(), Vec::new());
+            for block in blocks {
+                match block {
+                    Block::Text(piece, _) => text += piece,
+                    Block::Opaque(fields) => message = with(message, has_tools.then_some(*fields)),
+                    Block::Call(call, additions) => {
+                        let function =
+                            json!({"name": call.name, "arguments": json!(call.arguments).to_string()});
+                        calls.push(with(
+                            json!({"id": call.id, "type": "function", "function": function}),
+                            *additions,
+                        ));
+                    }
+                }
+            }
+            message["content"] = Some(text).filter(|text| !text.is_empty()).into();
+            if !calls.is_empty() {
+                message["tool_calls"] = calls.into();
+            }
+            message
+        }
     }
 }
 
@@ -165,37 +159,15 @@ struct Choice {
 struct Delta {
     content: Option<String>,
     refusal: Option<String>,
-    tool_calls: Option<Vec<CallDelta>>,
+    tool_calls: Option<Vec<Value>>,
+    reasoning: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning_details: Option<Vec<Value>>,
 }
 
-#[derive(Deserialize)]
-struct CallDelta {
-    index: Option<u64>,
-    id: Option<String>,
-    function: Option<FunctionDelta>,
-}
-
-#[derive(Default, Deserialize)]
-struct FunctionDelta {
-    name: Option<String>,
-    arguments: Option<Value>,
-}
-
-impl From<CallDelta> for RawCall {
-    fn from(delta: CallDelta) -> Self {
-        let function = delta.function.unwrap_or_default();
-        let arguments = match function.arguments {
-            Some(Value::String(text)) => text,
-            // Some servers send the object itself.
-            other => other.map(|object| object.to_string()).unwrap_or_default(),
-        };
-        Self { id: delta.id.unwrap_or_default(), name: function.name.unwrap_or_default(), arguments }
-    }
-}
-
-#[derive(Default)]
 struct ChatDecoder {
     counts: Counts,
+    cost_source: CostSource,
     /// Whether nothing has been written since the last usage arrived.
     usage_is_current: bool,
     usage_is_final: bool,
@@ -210,18 +182,11 @@ impl Decoder for ChatDecoder {
             return Ok(());
         }
         let chunk: Chunk = serde_json::from_str(data).map_err(Failure::malformed)?;
-        if let Some(model) = chunk.model.filter(|model| !model.is_empty()) {
-            reply.model = Some(model.into_owned());
-        }
+        reply.name_model(chunk.model.as_deref());
         if let Some(choice) = chunk.choices.into_iter().flatten().next() {
-            let delta = choice.delta.unwrap_or_default();
+            let (delta, bytes_before) = (choice.delta.unwrap_or_default(), reply.bytes);
             self.refused |= delta.refusal.as_ref().is_some_and(|refusal| !refusal.is_empty());
-            let bytes_before = reply.bytes;
-            reply.write(delta.content);
-            reply.write(delta.refusal);
-            for call in delta.tool_calls.into_iter().flatten() {
-                reply.write_call(call.index, call.into())?;
-            }
+            read_delta(delta, reply);
             self.usage_is_current &= reply.bytes == bytes_before;
             if let Some(reason) = choice.finish_reason.filter(|reason| !reason.is_empty()) {
                 reply.stopped(if self.refused { Stop::Refused } else { stop(reason) });
@@ -230,8 +195,7 @@ impl Decoder for ChatDecoder {
         let groq = chunk.x_groq.unwrap_or_default();
         for usage in [groq.usage, chunk.usage].into_iter().flatten() {
             self.counts.overwrite(usage);
-            self.usage_is_current = true;
-            self.usage_is_final = reply.stop.is_some();
+            (self.usage_is_current, self.usage_is_final) = (true, reply.stop.is_some());
         }
         chunk.error.or(groq.error).map_or(Ok(()), |error| Err(Failure::in_stream(&error)))
     }
@@ -261,14 +225,52 @@ impl Decoder for ChatDecoder {
             cache_write_tokens: counts.get(&cache_write).unwrap_or(0),
             total_tokens: input + written + gap,
         };
-        // No real call is free of tokens: servers that do not count send zeros.
-        let is_final = self.usage_is_final && has_both && tokens.total_tokens > 0;
-        Reported { model: None, tokens, cost: reported_cost(counts), is_final }
+        Reported {
+            cost: openai::reported_cost(counts, self.cost_source),
+            ..Reported::of(tokens, self.usage_is_final && has_both)
+        }
     }
 
     /// Several compatible servers send no `[DONE]`.
     fn may_end(&self) -> bool {
         self.usage_is_final
+    }
+}
+
+fn read_delta(delta: Delta, reply: &mut Reply) {
+    reply.think(None, "reasoning", delta.reasoning.as_deref());
+    reply.think(None, "reasoning_content", delta.reasoning_content.as_deref());
+    for detail in delta.reasoning_details.into_iter().flatten() {
+        let details =
+            reply.opaque(None, detail.to_string().len()).entry("reasoning_details").or_insert(json!([]));
+        if let Value::Array(details) = details {
+            add_detail(details, detail);
+        }
+    }
+    reply.write(&delta.content.unwrap_or_default());
+    reply.write(&delta.refusal.unwrap_or_default());
+    for call in delta.tool_calls.into_iter().flatten() {
+        reply.write_call(
+            call["index"].as_u64(),
+            RawCall::new(&call["id"], &call["function"]["name"], &call["function"]["arguments"]),
+        );
+        reply.annotate("extra_content", &call["extra_content"]);
+    }
+}
+
+/// OpenRouter streams the text of a signed block in pieces.
+fn add_detail(details: &mut Vec<Value>, detail: Value) {
+    let is_same = |last: &&mut Value| {
+        detail["type"] != "reasoning.encrypted"
+            && ["type", "index"].iter().all(|field| last[field] == detail[field])
+    };
+    let Some(Value::Object(last)) = details.last_mut().filter(is_same) else { return details.push(detail) };
+    for (name, value) in detail.as_object().into_iter().flatten() {
+        match value.as_str() {
+            Some(more) if name == "text" || name == "summary" => append(last, name, more),
+            _ if value.is_null() || value == "" => {}
+            _ => drop(last.insert(name.clone(), value.clone())),
+        }
     }
 }
 
@@ -280,21 +282,4 @@ fn stop(reason: String) -> Stop {
         "content_filter" => Stop::Refused,
         _ => Stop::Other(reason),
     }
-}
-
-fn reported_cost(counts: &Counts) -> Option<Cost> {
-    let amount = |pointer| Amount::deserialize(counts.value(pointer)?).ok();
-    let dollars = |amount, source| Some(Cost { amount, currency: "USD".into(), source });
-    if let Some(ticks) = counts.value("/cost_in_usd_ticks").and_then(Value::as_u64) {
-        return dollars(Amount::scaled(ticks, 10), CostSource::Provider);
-    }
-    let cost = amount("/cost")?;
-    // With the user's own key, OpenRouter's cost is only its fee.
-    if counts.value("/is_byok").is_some_and(|flag| flag == true) {
-        return match amount("/cost_details/upstream_inference_cost") {
-            Some(upstream) => dollars(cost.plus(upstream), CostSource::Provider),
-            None => dollars(cost, CostSource::Estimate),
-        };
-    }
-    dollars(cost, CostSource::Provider)
 }

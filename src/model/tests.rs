@@ -4,36 +4,47 @@ use serde_json::{Value, from_value, json};
 use super::*;
 use crate::accounting::Tokens;
 
-fn adapter(api: &str) -> Option<Box<dyn Adapter>> {
-    let spec = from_value(json!({"provider": "OpenAI", "model": "m"})).unwrap();
+const APIS: [&str; 6] =
+    ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock-converse", "ollama"];
+
+fn adapter(api: &str) -> Box<dyn Adapter> {
     match api {
-        "openai-chat" => Some(Box::new(openai_chat::OpenAiChat::new(&spec))),
-        "anthropic" => Some(Box::new(anthropic::Anthropic)),
-        _ => None,
+        "openai-chat" => adapter_for(&from_value(json!({"provider": "OpenAI", "model": "m"})).unwrap()),
+        "openai-responses" => Box::new(openai_responses::OpenAiResponses),
+        "anthropic" => Box::new(anthropic::Anthropic),
+        "gemini" => Box::new(gemini::Gemini),
+        "bedrock-converse" => Box::new(bedrock::Bedrock),
+        "ollama" => Box::new(ollama::Ollama),
+        _ => panic!("no adapter for {api}"),
     }
 }
 
 /// A whole response that carries these usage snapshots in order.
 fn events(api: &str, snapshots: &[Value]) -> Vec<String> {
     let (last, earlier) = snapshots.split_last().unwrap();
-    let mut events = Vec::new();
-    if api == "anthropic" {
-        events.extend(
-            earlier.iter().map(|usage| json!({"type": "message_start", "message": {"usage": usage}})),
-        );
-        events.push(json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": last}));
-    } else {
-        events.extend(
-            earlier.iter().map(|usage| json!({"choices": [{"delta": {"content": "x"}}], "usage": usage})),
-        );
-        events.push(json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}));
-        events.push(json!({"choices": [], "usage": last}));
-    }
-    events.iter().map(Value::to_string).collect()
+    let running = |usage: &Value| match api {
+        "openai-chat" => Some(json!({"choices": [{"delta": {"content": "x"}}], "usage": usage})),
+        "anthropic" => Some(json!({"type": "message_start", "message": {"usage": usage}})),
+        "gemini" => Some(json!({"usageMetadata": usage})),
+        _ => None,
+    };
+    let ending = match api {
+        "openai-chat" => {
+            vec![json!({"choices": [{"finish_reason": "stop"}]}), json!({"choices": [], "usage": last})]
+        }
+        "openai-responses" => vec![json!({"type": "response.completed", "response": {"usage": last}})],
+        "anthropic" => {
+            vec![json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": last})]
+        }
+        "gemini" => vec![json!({"candidates": [{"finishReason": "STOP"}], "usageMetadata": last})],
+        "bedrock-converse" => vec![json!({"metadata": {"usage": last}})],
+        _ => vec![prompt::with(json!({"done": true}), last.as_object())],
+    };
+    earlier.iter().filter_map(running).chain(ending).map(|event| event.to_string()).collect()
 }
 
 fn decode(api: &str, events: &[String]) -> Reported {
-    let mut decoder = adapter(api).unwrap().decoder();
+    let mut decoder = adapter(api).decoder(&HeaderMap::new());
     let mut reply = Reply::default();
     events.iter().for_each(|event| decoder.event(event, &mut reply).unwrap());
     decoder.usage()
@@ -44,11 +55,11 @@ fn chat_usage(usage: Value) -> Reported {
 }
 
 #[test]
-fn every_usage_vector_of_a_supported_api_normalises_as_expected() {
+fn every_usage_vector_normalises_as_expected() {
     let vectors: Vec<Value> =
         serde_json::from_str(include_str!("../../tests/data/usage-vectors.json")).unwrap();
-    let mut checked = 0;
-    for vector in vectors.iter().filter(|vector| adapter(vector["api"].as_str().unwrap()).is_some()) {
+    assert_eq!(vectors.len(), 27);
+    for vector in &vectors {
         let api = vector["api"].as_str().unwrap();
         let snapshots = vector["usage"].as_array().cloned().unwrap_or_else(|| vec![vector["usage"].clone()]);
         let reported = decode(api, &events(api, &snapshots));
@@ -59,9 +70,7 @@ fn every_usage_vector_of_a_supported_api_normalises_as_expected() {
             vector["name"]
         );
         assert!(reported.is_final, "{}", vector["name"]);
-        checked += 1;
     }
-    assert_eq!(checked, 16);
 }
 
 #[test]
@@ -128,6 +137,15 @@ fn any_usage() -> impl Strategy<Value = Value> {
             "cache_read_input_tokens",
             "output_tokens_details",
             "thinking_tokens",
+            "promptTokenCount",
+            "candidatesTokenCount",
+            "thoughtsTokenCount",
+            "totalTokenCount",
+            "inputTokens",
+            "outputTokens",
+            "cacheReadInputTokens",
+            "prompt_eval_count",
+            "eval_count",
             "cost",
             "cost_in_usd_ticks",
         ][..],
@@ -142,7 +160,7 @@ proptest! {
 
     #[test]
     fn any_usage_decodes_and_a_final_one_balances(
-        api in prop::sample::select(&["openai-chat", "anthropic"][..]),
+        api in prop::sample::select(&APIS[..]),
         snapshots in prop::collection::vec(any_usage(), 1..4),
     ) {
         let Reported { tokens, is_final, .. } = decode(api, &events(api, &snapshots));

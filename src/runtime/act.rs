@@ -182,10 +182,8 @@ impl Turn {
         self.messages.extend(self.work.round.drain(..).filter_map(|step| step.result()).map(Message::Tool));
     }
 
-    /// One result may take a quarter of the model's window at most.
     pub fn capped(&self, text: String) -> String {
-        let tokens_max = self.config.model.as_ref().map_or(u64::MAX, |model| model.input_room() / 4);
-        conversation::truncate(text, self.runtime.config().bundle.tool_result_bytes as usize, tokens_max)
+        conversation::truncate(text, self.runtime.config().bundle.tool_result_bytes as usize, u64::MAX)
     }
 
     /// Says who caused and who approved a call. Arguments stay out, as they may be confidential.

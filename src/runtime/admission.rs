@@ -30,22 +30,13 @@ pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
     for (index, part) in message.parts.iter().enumerate() {
         check_part(index, part)?;
     }
-    // The reply to a pause may be all in its metadata.
-    if message.task_id.is_empty()
-        && message.parts.iter().filter_map(|part| part.text.as_ref()).all(|text| text.trim().is_empty())
-    {
-        return invalid("message.parts holds no text");
-    }
-
     let modes = &configuration.accepted_output_modes;
     let takes_text = |mode: &String| {
-        ["text", "text/*", "*/*", "text/markdown"].contains(&&**mode) || mode.starts_with(a2a::TEXT)
+        ["text", "text/*", "*/*", "text/markdown", a2a::JSON].contains(&&**mode)
+            || mode.starts_with(a2a::TEXT)
     };
     if !modes.is_empty() && !modes.iter().any(takes_text) {
-        return Err(ErrorKind::ContentTypeNotSupported.because("this agent answers only in text/plain"));
-    }
-    if configuration.task_push_notification_config.is_some() {
-        return Err(ErrorKind::PushNotificationNotSupported.because("this agent sends no push notifications"));
+        return Err(ErrorKind::ContentTypeNotSupported.because("this agent answers only in text and JSON"));
     }
     // Some clients can set only the message's metadata, and a budget there must not be ignored.
     let budget = match Budget::read(metadata)? {
@@ -67,11 +58,6 @@ fn check_part(index: usize, part: &Part) -> Result<(), Error> {
             format!("invalid params: message.parts[{index}] needs exactly one of text, raw, url and data");
         return Err(ErrorKind::InvalidParams.because(problem));
     }
-    if part.text.is_none() {
-        let kind = if part.data.is_some() { "data" } else { "a file" };
-        let problem = format!("message.parts[{index}] is {kind}, and this agent takes only text");
-        return Err(ErrorKind::ContentTypeNotSupported.because(problem));
-    }
     Ok(())
 }
 
@@ -81,6 +67,10 @@ pub(super) fn check_continuation(task: &Task, message: &Message) -> Result<(), E
         return Err(ErrorKind::InvalidParams.because("invalid params: message.contextId is not the task's"));
     }
     match task.status.state {
+        TaskState::InputRequired if message.parts.iter().any(|part| part.text.is_none()) => {
+            Err(ErrorKind::ContentTypeNotSupported
+                .because("the reply to a pause takes no file or data parts"))
+        }
         TaskState::InputRequired => Ok(()),
         state => Err(ErrorKind::UnsupportedOperation.because(format!(
             "the task is {} and takes no message; send its contextId alone to go on",

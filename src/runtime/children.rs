@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{
+    live::{ANSWER_ARTIFACT, RESULT_ARTIFACT},
     turn::Turn,
     work::{Child, Stage, ToolStep},
 };
@@ -24,7 +25,13 @@ use crate::{
 impl Child {
     fn errand(&self, agent: Arc<Agent>) -> Errand {
         let (context_id, message_id) = (self.context_id.clone(), self.message_id.clone());
-        Errand { agent, context_id, message_id, task_id: watch::Sender::new(self.task_id.clone()) }
+        Errand {
+            agent,
+            context_id,
+            message_id,
+            pause: self.pause.clone(),
+            task_id: watch::Sender::new(self.task_id.clone()),
+        }
     }
 
     /// Accounts for the turn that was granted, from its ending if one was seen.
@@ -57,7 +64,7 @@ impl Turn {
             agent.target()
         ]);
         let origin = self.work.on_behalf_of.as_ref().unwrap_or(&self.live.started.caller);
-        let metadata = Metadata::from_iter([
+        let mut metadata = Metadata::from_iter([
             (extensions::BUDGET.into(), grant.payload()),
             (extensions::DEPTH.into(), (self.work.depth + 1).into()),
             (extensions::ON_BEHALF_OF.into(), origin.as_str().into()),
@@ -66,7 +73,8 @@ impl Turn {
             Message { message_id: uuid::Uuid::now_v7().to_string(), role: Role::User, ..Message::default() };
         let ToolStep { call, stage, child, .. } = &mut self.work.round[index];
         let child = match (&*stage, child) {
-            (Stage::ChildAnswered { response }, Some(child)) => {
+            (Stage::ChildAnswered { response, by }, Some(child)) => {
+                metadata[extensions::ON_BEHALF_OF] = by.as_str().into();
                 message.task_id = child.task_id.clone().unwrap_or_default();
                 match child.asks_in_text {
                     true => message.parts.push(Part::text(response.text())),
@@ -121,9 +129,11 @@ impl Turn {
                     .as_ref()
                     .map(|message| words(&message.parts))
                     .filter(|text| !text.is_empty());
+                let has_result = task.artifacts.iter().any(|it| it.artifact_id == RESULT_ARTIFACT);
                 let kept = task
                     .artifacts
                     .iter()
+                    .filter(|artifact| !has_result || artifact.artifact_id != ANSWER_ARTIFACT)
                     .map(|artifact| words(&artifact.parts))
                     .collect::<Vec<_>>()
                     .join("\n\n");
@@ -133,6 +143,7 @@ impl Turn {
                 match task.status.state {
                     TaskState::InputRequired => {
                         let request = task.status.message.as_ref().and_then(Request::read);
+                        child.pause = Some(task.status.clone());
                         child.asks_in_text = request.is_none();
                         child.request = request.or_else(|| Some(in_plain_text(said.unwrap_or(kept))));
                         return Stage::ChildAsking;

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use crate::{
     accounting::{Charge, OUTPUT_TOKENS_MIN},
-    bundle::{Bundle, Problem},
+    bundle::{Bundle, Problem, ProblemKind},
     conversation::estimate_text,
     http::Secrets,
     model::Model,
@@ -21,6 +21,10 @@ pub struct Config {
     pub fingerprint: String,
     /// The last model that loaded, which may be an earlier bundle's.
     pub model: Option<Arc<Model>>,
+    fallbacks: Vec<Arc<Model>>,
+    /// The system message, with the output schema if there is one.
+    pub(super) prompt: String,
+    pub(super) output: Option<Arc<jsonschema::Validator>>,
     pub tools: Arc<Toolbox>,
     pub problem: Option<Problem>,
     prompt_tokens: u64,
@@ -40,13 +44,42 @@ impl Config {
         let fallback = || {
             previous.and_then(|old| old.model.clone()).or_else(|| build(bundle.standby_model.as_ref()?).ok())
         };
-        let (model, problem) = match build(&bundle.model) {
+        let (mut model, mut problem) = match build(&bundle.model) {
             Ok(model) => (Some(model), None),
             Err(problem) => (fallback(), Some(problem)),
         };
         let tools = Arc::new(Toolbox::load(&bundle, secrets, tokens_dir, previous.map(|old| &*old.tools)));
-        let prompt_tokens = estimate_text(&bundle.system_message) + TEMPLATE_TOKENS;
-        Self { bundle, fingerprint, model, tools, problem, prompt_tokens }
+        let fallbacks = bundle
+            .fallback_models
+            .iter()
+            .filter_map(|spec| build(spec).map_err(|missing| problem = problem.take().or(Some(missing))).ok())
+            .collect();
+        let output = bundle
+            .output_schema
+            .as_ref()
+            .and_then(|schema| jsonschema::validator_for(schema).ok())
+            .map(Arc::new);
+        let mut prompt = bundle.system_message.clone();
+        if let Some(schema) = &bundle.output_schema {
+            // Not every provider can be held to a schema, least of all beside tools.
+            prompt +=
+                &format!("\n\nYour final answer must be only JSON that fits this JSON Schema:\n{schema}");
+            if output.is_none() {
+                (model, problem) = (
+                    None,
+                    Some(ProblemKind::BundleInvalid.because("spec.outputSchema is not a JSON Schema")),
+                );
+            }
+        }
+        let prompt_tokens = estimate_text(&prompt)
+            + TEMPLATE_TOKENS
+            + bundle.output_schema.as_ref().map_or(0, |schema| estimate_text(&schema.to_string()));
+        Self { bundle, fingerprint, model, fallbacks, prompt, output, tools, problem, prompt_tokens }
+    }
+
+    /// In the order in which they are tried.
+    pub(super) fn models(&self) -> impl Iterator<Item = &Arc<Model>> {
+        self.model.iter().chain(&self.fallbacks)
     }
 
     pub fn problem(&self) -> Option<Problem> {

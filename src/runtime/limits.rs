@@ -5,10 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
 
-use super::{now, turn::Turn, verdict::Verdict};
+use super::{live::Halt, now, turn::Turn, verdict::Verdict};
 use crate::{
     a2a::{Error, ErrorKind, budget::Budget, extensions::Reason},
-    accounting::{Cap, Charge, Incurred, Meters, Outcome, PeriodCaps, Plan, Pricing, Room, Shortfall},
+    accounting::{Cap, Charge, Incurred, Meters, Outcome, Plan, Pricing, Room, Shortfall},
+    conversation::Message,
 };
 
 const CALLERS_BUDGET: &str = "the caller's budget";
@@ -66,10 +67,14 @@ impl Turn {
         }
         Ok(Plan {
             number: self.calls.len() as u32,
-            model: self.config.model.as_ref().map(|model| model.spec.model.to_string()).unwrap_or_default(),
+            model: self.model().map(|model| model.spec.model.to_string()).unwrap_or_default(),
             input_tokens,
             max_tokens,
-            pricing: self.pricing().cloned(),
+            // A fallback that is priced in another currency cannot be held to a cost limit.
+            pricing: self
+                .model()
+                .and_then(|model| model.spec.pricing.clone())
+                .filter(|own| self.pricing().is_some_and(|main| main.currency == own.currency)),
             task_rooms: self.task_rooms().into(),
             periods: bundle
                 .budget
@@ -78,14 +83,30 @@ impl Turn {
         })
     }
 
-    /// Tools are not run for a model that could not be told their results. Without `meters`, only
-    /// the task's own budgets are looked at.
-    pub fn can_afford_next_call(&self, meters: Option<Meters>) -> Result<(), Shortfall> {
-        let mut plan = self.plan(self.work.next_input_tokens, u64::from(u32::MAX))?;
-        if meters.is_none() {
-            plan.periods = PeriodCaps::default();
+    /// Tools are not run for a model that could not be told their results. What other calls hold is
+    /// not counted, as most of it comes back.
+    pub async fn can_afford_next_call(&self) -> Result<Result<(), Shortfall>, Verdict> {
+        let mut meters = Meters::default();
+        if self.runtime.config().bundle.budget.has_period_cap() {
+            meters = self.runtime.store.books().await.map_err(|_| Verdict::halted(Halt::Shutdown))?.1;
+            self.calls.last().filter(|_| self.has_unsettled_call).inspect(|call| meters.settle(call));
         }
-        plan.reserve(&mut meters.unwrap_or_default()).map(drop)
+        Ok(self
+            .plan(self.next_input_tokens(), u64::from(u32::MAX))
+            .and_then(|plan| plan.reserve(&mut meters.settled()))
+            .map(drop))
+    }
+
+    /// The last call's size, with the results that the round has so far.
+    fn next_input_tokens(&self) -> u64 {
+        let results = self
+            .work
+            .round
+            .iter()
+            .filter_map(|step| step.result())
+            .map(|result| Message::Tool(result).estimate());
+        (self.work.next_input_tokens + results.sum::<u64>())
+            .min(self.model().map_or(u64::MAX, |model| model.window.input_room()))
     }
 
     /// A task that cannot afford its first call is rejected; one that runs out later fails.
@@ -98,7 +119,7 @@ impl Turn {
     pub fn grant(&self, children: u64) -> Budget {
         let left =
             self.task_rooms().iter().fold(Cap::default(), |tightest, room| tightest.tighter(room.left()));
-        let cap = left.grant(Charge::at_most(self.work.next_input_tokens, 0, self.pricing()), children);
+        let cap = left.grant(Charge::at_most(self.next_input_tokens(), 0, self.pricing()), children);
         let time = self.time_left() - (self.time_left() / 10).min(DEADLINE_MARGIN_MAX);
         let currency = self.pricing().map(|pricing| pricing.currency.clone());
         Budget { cap, currency, deadline: Some(now().saturating_add(time).unwrap_or(Timestamp::MAX)) }
@@ -134,15 +155,16 @@ impl Turn {
     }
 
     fn task_rooms(&self) -> [Room; 2] {
-        let (spent, held) = (self.incurred().charged, Charge::default());
+        let incurred = self.incurred();
+        let (spent, held, has_estimates) = (incurred.charged, Charge::default(), incurred.is_estimate());
         let per_task = self.runtime.config().bundle.budget.task_cap();
         [
-            Room { name: "budget.perTask", cap: per_task, spent, held },
-            Room { name: CALLERS_BUDGET, cap: self.work.allowance, spent, held },
+            Room { name: "budget.perTask", cap: per_task, spent, held, has_estimates },
+            Room { name: CALLERS_BUDGET, cap: self.work.allowance, spent, held, has_estimates },
         ]
     }
 
     fn pricing(&self) -> Option<&Pricing> {
-        self.config.model.as_ref().map_or(&self.config.bundle.model, |model| &model.spec).pricing.as_ref()
+        self.model().map_or(&self.config.bundle.model, |model| &model.spec).pricing.as_ref()
     }
 }

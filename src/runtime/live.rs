@@ -7,14 +7,17 @@ use tokio::sync::watch;
 
 use crate::{
     a2a::{
-        Artifact, ArtifactUpdate, Error, ErrorKind, Event, Message, Part, StatusUpdate, Task, TaskState,
-        TaskStatus, text_of,
+        Artifact, ArtifactUpdate, Error, ErrorKind, Event, Part, StatusUpdate, Task, TaskState, TaskStatus,
+        text_of,
     },
     store::StoredTask,
 };
 
 /// Bounds the memory that one write to a reader takes.
 const EVENTS_AT_ONCE_MAX: usize = 128;
+
+pub(super) const ANSWER_ARTIFACT: &str = "answer";
+pub(super) const RESULT_ARTIFACT: &str = "result";
 
 /// Why a task is told to stop.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +31,7 @@ enum Item {
     /// A chunk of the answer.
     Text(Range<usize>),
     Activity(Box<TaskStatus>),
+    Result(Box<Artifact>),
 }
 
 #[derive(Default)]
@@ -46,7 +50,7 @@ pub(super) struct Live {
 }
 
 fn answer_artifact(text: &str) -> Artifact {
-    Artifact { artifact_id: "answer".into(), parts: vec![Part::text(text)] }
+    Artifact { artifact_id: ANSWER_ARTIFACT.into(), parts: vec![Part::text(text)] }
 }
 
 impl Live {
@@ -75,6 +79,12 @@ impl Live {
             timestamp: super::now(),
         };
         self.progress.send_modify(|progress| progress.items.push(Item::Activity(Box::new(status))));
+    }
+
+    pub fn give_result(&self, data: serde_json::Value) {
+        let part = Part { data: Some(data), media_type: Some(crate::a2a::JSON.into()), ..Part::default() };
+        let artifact = Artifact { artifact_id: RESULT_ARTIFACT.into(), parts: vec![part] };
+        self.progress.send_modify(|progress| progress.items.push(Item::Result(Box::new(artifact))));
     }
 
     /// The task as it stands.
@@ -134,11 +144,13 @@ impl Live {
     fn task_with(&self, answer: &str, items: &[Item]) -> Task {
         let mut task = self.started.task.clone();
         task.artifacts.extend((!answer.is_empty()).then(|| answer_artifact(answer)));
-        let activity = |item: &Item| -> Option<Message> {
-            let Item::Activity(status) = item else { return None };
-            status.message.clone()
-        };
-        task.history.extend(items.iter().filter_map(activity));
+        for item in items {
+            match item {
+                Item::Text(_) => {}
+                Item::Activity(status) => task.history.extend(status.message.clone()),
+                Item::Result(artifact) => task.artifacts.push(*artifact.clone()),
+            }
+        }
         task
     }
 }
@@ -151,8 +163,8 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    /// A paused task has no events until its caller answers.
-    pub(super) fn to_paused(snapshot: Task) -> Self {
+    /// For a task that is paused or over, and so has no events to come.
+    pub(super) fn at_rest(snapshot: Task) -> Self {
         Self { snapshot, source: None, next_item: 0 }
     }
 
@@ -175,6 +187,16 @@ impl Subscription {
         };
         let event = |item: &Item| match item {
             Item::Text(range) => chunk(&progress.answer[range.clone()], range.start > 0, false),
+            Item::Result(artifact) => {
+                let (task_id, context_id, artifact) = (id.clone(), context_id.clone(), *artifact.clone());
+                Event::ArtifactUpdate(ArtifactUpdate {
+                    task_id,
+                    context_id,
+                    artifact,
+                    append: false,
+                    last_chunk: true,
+                })
+            }
             Item::Activity(status) => {
                 let (task_id, context_id, status) = (id.clone(), context_id.clone(), *status.clone());
                 Event::StatusUpdate(StatusUpdate { task_id, context_id, status, ..StatusUpdate::default() })

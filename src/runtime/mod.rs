@@ -9,7 +9,11 @@ mod config;
 mod limits;
 mod live;
 mod opening;
+mod push;
 mod queries;
+mod question;
+mod replies;
+mod retries;
 mod think;
 mod turn;
 mod verdict;
@@ -32,9 +36,9 @@ use self::{
     turn::Turn,
 };
 use crate::{
-    a2a::{Error, ErrorKind, SendRequest, Task, TaskState},
+    a2a::{Error, ErrorKind, Message, SendRequest, Task, TaskState},
     bundle::{ProblemKind, Report},
-    store::{Saved, Store, StoreError},
+    store::{PushTarget, Saved, Store, StoreError},
 };
 
 const RUNNING_TASKS_MAX: usize = 10_000;
@@ -104,6 +108,7 @@ impl Runtime {
                 runtime.announce_change();
             }
         });
+        tokio::spawn(Self::deliver_pushes(Arc::downgrade(&runtime)));
         let mut quick = Vec::new();
         for orphan in orphans {
             let turn = Turn::of_orphan(&runtime, orphan)?;
@@ -133,22 +138,46 @@ impl Runtime {
     }
 
     /// Starts a task, or answers a paused one. The turn runs to its end whether or not the caller stays.
-    pub async fn send(self: &Arc<Self>, caller: Caller, request: SendRequest) -> Result<Subscription, Error> {
+    /// A message that was sent before gets the task that it led to, and costs nothing.
+    pub async fn send(
+        self: &Arc<Self>,
+        caller: Caller,
+        request: SendRequest,
+        is_v03: bool,
+    ) -> Result<Subscription, Error> {
         let terms = admission::check(&request)?;
+        let SendRequest { message, configuration, .. } = request;
+        let push = configuration
+            .task_push_notification_config
+            .map(|config| push::admit(&self.config(), PushTarget { config, is_v03 }))
+            .transpose()?;
         if self.turns.len() >= RUNNING_TASKS_MAX {
             return Err(
                 ErrorKind::Unavailable.because(format!("{RUNNING_TASKS_MAX} tasks are running; try again"))
             );
         }
-        let message = request.message;
-        let turn = if message.task_id.is_empty() {
+        let mut turn = if message.task_id.is_empty() {
             Turn::of_new_task(self, &caller, message, terms).await?
         } else {
             let saved = self.saved(&caller, &message.task_id).await?;
+            let is_same = |old: &Message| {
+                (&old.message_id, &old.parts, &old.metadata)
+                    == (&message.message_id, &message.parts, &message.metadata)
+            };
+            if saved.stored.task.history.iter().skip(1).any(is_same) {
+                return self.follow(&caller, &message.task_id).await;
+            }
             admission::check_continuation(&saved.stored.task, &message)?;
             Turn::of_reply(self, &caller, saved, message, terms).await?
         };
-        self.launch(turn).await
+        turn.push = push.map(|mut target| {
+            target.config.task_id = turn.task_id().into();
+            target
+        });
+        match self.launch(turn).await? {
+            Err(StoreError::Repeated(id)) => self.follow(&caller, &id).await,
+            outcome => Ok(outcome?),
+        }
     }
 
     /// Stops the task's model call, tools and children, and waits briefly for their bills.
@@ -172,7 +201,7 @@ impl Runtime {
                     }
                     let turn = Turn::of_pause(self, saved, None)?;
                     turn.live.halt(Halt::Cancel);
-                    self.launch(turn).await?
+                    self.launch(turn).await??
                 }
             };
             // The turn may have ended another way first, which the next look will show.
@@ -189,7 +218,7 @@ impl Runtime {
             return Ok(live.subscribe());
         }
         match self.get(caller, id).await? {
-            task if !task.status.state.is_terminal() => Ok(Subscription::to_paused(task)),
+            task if !task.status.state.is_terminal() => Ok(Subscription::at_rest(task)),
             task => Err(ErrorKind::UnsupportedOperation
                 .because(format!("the task is already {}; use GetTask", task.status.state.word()))),
         }
@@ -224,8 +253,8 @@ impl Runtime {
         self.stopped.send_replace(true);
     }
 
-    /// Returns once the turn is on record.
-    async fn launch(&self, mut turn: Turn) -> Result<Subscription, Error> {
+    /// Returns once the turn is on record, or the store has refused it.
+    async fn launch(&self, mut turn: Turn) -> Result<Result<Subscription, StoreError>, Error> {
         if self.turns.is_closed() {
             return Err(ErrorKind::Unavailable.because("the agent is shutting down; try again"));
         }
@@ -233,10 +262,17 @@ impl Runtime {
         turn.accepted = Some(accepted);
         let subscription = turn.live.subscribe_from_start();
         self.turns.spawn(turn.run());
-        acceptance
-            .await
-            .unwrap_or_else(|_| Err(ErrorKind::Internal.because("the task could not be started")))?;
-        Ok(subscription)
+        let accepted =
+            acceptance.await.map_err(|_| ErrorKind::Internal.because("the task could not be started"))?;
+        Ok(accepted.map(|()| subscription))
+    }
+
+    /// The task, wherever it has got to.
+    async fn follow(&self, caller: &Caller, id: &str) -> Result<Subscription, Error> {
+        match self.live(caller, id) {
+            Some(live) => Ok(live.subscribe()),
+            None => self.get(caller, id).await.map(Subscription::at_rest),
+        }
     }
 
     async fn saved(&self, caller: &Caller, id: &str) -> Result<Saved, Error> {
@@ -274,6 +310,7 @@ impl From<StoreError> for Error {
             StoreError::NotOwner => {
                 ErrorKind::UnsupportedOperation.because("the task has been answered already")
             }
+            StoreError::TooManyPushTargets => ErrorKind::InvalidParams.because(error.to_string()),
             other => {
                 tracing::error!(error = %other, "a request failed");
                 ErrorKind::Unavailable.because(other.to_string())

@@ -6,14 +6,15 @@ use super::{
     Caller, Runtime, activity,
     admission::Terms,
     live::{Halt, Live},
-    now,
+    now, question,
     turn::Turn,
     verdict::Verdict,
-    work::{Stage, Work},
+    work::Work,
 };
 use crate::{
-    a2a::{self, Error, ErrorKind, Message, Task, TaskState, TaskStatus, extensions::Reason},
+    a2a::{Error, ErrorKind, Message, Task, TaskState, TaskStatus, extensions::Reason, hitl::Response},
     accounting::Outcome,
+    bundle::fingerprint,
     conversation,
     store::{Claim, Saved, StoredTask},
 };
@@ -25,10 +26,11 @@ fn working() -> TaskStatus {
     TaskStatus { state: TaskState::Working, message: None, timestamp: now() }
 }
 
-fn question(task: &Task) -> conversation::Message {
-    conversation::Message::User {
-        text: task.history.first().map(|message| a2a::text_of(&message.parts, "\n")).unwrap_or_default(),
-    }
+/// The same caller sending the same message is a retry. Clients reuse ids for other messages, so the
+/// content counts too, and strangers who share the anonymous identity must not meet by a short id.
+fn request_key(caller: &Caller, message: &Message) -> Option<String> {
+    let is_guessable = *caller == Caller::Anonymous && message.message_id.len() < 16;
+    (!is_guessable).then(|| fingerprint(&serde_json::to_vec(&(caller.name(), message)).unwrap_or_default()))
 }
 
 impl Turn {
@@ -39,7 +41,12 @@ impl Turn {
         terms: Terms,
     ) -> Result<Self, Error> {
         let new_id = || uuid::Uuid::now_v7().to_string();
-        let mut messages = Vec::new();
+        let config = runtime.config();
+        let asked = question::from_parts(
+            &message.parts,
+            Some(config.model.as_ref().map_or(&config.bundle.model, |model| &model.spec)),
+        )?;
+        let (request_key, mut messages) = (request_key(caller, &message), Vec::new());
         if message.context_id.is_empty() {
             message.context_id = new_id();
         } else {
@@ -49,7 +56,7 @@ impl Turn {
         let (id, context_id) = (message.task_id.clone(), message.context_id.clone());
         let task = Task { id, context_id, status: working(), history: vec![message], ..Task::default() };
         let own_from = messages.len();
-        messages.push(question(&task));
+        messages.push(asked);
 
         let stored = StoredTask { caller: caller.name().into(), task };
         let work = Work {
@@ -59,7 +66,7 @@ impl Turn {
             ..Work::default()
         };
         let mut turn = Self::list(runtime, Live::new(stored.clone()), work, messages)?;
-        (turn.own_from, turn.claim) = (own_from, Some(Claim::New(stored)));
+        (turn.own_from, turn.claim) = (own_from, Some(Claim::New(stored, request_key)));
         turn.take_budget(terms.budget)?;
         Ok(turn)
     }
@@ -74,7 +81,6 @@ impl Turn {
     ) -> Result<Self, Error> {
         let StoredTask { caller: owner, task } = &mut saved.stored;
         let earlier = runtime.store.conversation(owner, &task.context_id).await?;
-        let (_, meters) = runtime.store.books().await?;
         reply.context_id.clone_from(&task.context_id);
         let mut turn = Self::of_pause(runtime, saved, Some(reply.clone()))?;
         turn.own_from = earlier.len();
@@ -87,24 +93,23 @@ impl Turn {
             return Err(ErrorKind::UnsupportedOperation.because(format!("the task stays paused: {why}")));
         }
         turn.take_budget(terms.budget)?;
-        turn.can_afford_next_call(Some(meters))
-            .map_err(|why| ErrorKind::BudgetExceeded.because(format!("the task stays paused: {why}")))?;
-
         let said = terms
             .on_behalf_of
             .map_or(caller.name().into(), |origin| format!("{} for {origin}", caller.name()));
-        for index in turn.work.answer(response, &said) {
-            let step = &turn.work.round[index];
-            let is_approved = matches!(step.stage, Stage::Approved { .. });
-            tracing::info!(
-                task = turn.task_id(),
-                tool = step.call.name,
-                by = said,
-                is_approved,
-                "a pause was answered"
-            );
-            step.result().inspect(|result| turn.live.show(activity::result(result)));
-        }
+        let decisions = if let Response::Approvals { .. } = &response {
+            Some(response.text().replace('\n', " "))
+        } else {
+            None
+        };
+        let moved = turn.work.answer(response, &said);
+        turn.can_afford_next_call().await.map_err(|_| ErrorKind::Unavailable.because("the store is failing"))?.map_err(|why| {
+            ErrorKind::BudgetExceeded.because(format!("the task stays paused: {why}. Raise that budget, reply with a new one, or cancel the task"))
+        })?;
+        tracing::info!(task = turn.task_id(), by = said, decisions, "a pause was answered");
+        moved
+            .into_iter()
+            .filter_map(|index| turn.work.round[index].result())
+            .for_each(|result| turn.live.show(activity::result(&result)));
         Ok(turn)
     }
 
@@ -146,7 +151,9 @@ impl Turn {
         })?;
         let saved_messages = messages.len();
         if messages.is_empty() {
-            messages.push(question(&stored.task));
+            messages.extend(
+                stored.task.history.first().and_then(|first| question::from_parts(&first.parts, None).ok()),
+            );
         }
         let mut turn = Self::list(runtime, Live::new(stored), work.unwrap_or_default(), messages)?;
         (turn.saved_messages, turn.calls) = (saved_messages, calls);

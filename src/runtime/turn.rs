@@ -1,5 +1,5 @@
-//! One turn, from a message to an ending. `opening`, `think`, `act`, `limits` and `closing` each add
-//! their part to `Turn`.
+//! One turn, from a message to an ending. `opening`, `think`, `replies`, `act`, `children`,
+//! `limits` and `closing` each add their part to `Turn`.
 
 use std::sync::Arc;
 
@@ -15,17 +15,17 @@ use crate::{
     a2a::{Error, ErrorKind},
     accounting::{Call, Plan, Reservation, Shortfall},
     conversation::Message,
-    store::{Checkpoint, Claim, Step},
+    store::{Checkpoint, Claim, PushTarget, Step, StoreError},
 };
 
 /// Tells the caller that the turn is on record, or why it is not.
-pub(super) type Accepted = oneshot::Sender<Result<(), Error>>;
+pub(super) type Accepted = oneshot::Sender<Result<(), StoreError>>;
 
 /// Why a turn stops.
 pub(super) enum Exit {
     Verdict(Verdict),
     /// Nothing was stored or spent.
-    Refused(Error),
+    Refused(StoreError),
 }
 
 impl From<Verdict> for Exit {
@@ -34,16 +34,12 @@ impl From<Verdict> for Exit {
     }
 }
 
-impl From<Error> for Exit {
-    fn from(error: Error) -> Self {
-        Self::Refused(error)
-    }
-}
-
 pub(super) struct Turn {
     pub runtime: Arc<Runtime>,
     /// The prompt and model, which the turn keeps. Caps and tools are read anew at each step.
     pub config: Arc<Config>,
+    /// Which of the configuration's models is in use.
+    pub model_index: usize,
     pub live: Arc<Live>,
     pub work: Work,
     /// The conversation, of which the task's own part starts at `own_from`.
@@ -56,6 +52,7 @@ pub(super) struct Turn {
     pub has_unsettled_call: bool,
     /// Until the turn's first write.
     pub claim: Option<Claim>,
+    pub push: Option<PushTarget>,
     pub accepted: Option<Accepted>,
     pub started: Instant,
 }
@@ -77,6 +74,7 @@ impl Turn {
             // Read after listing, so that a suspension either finds the turn or is found by it.
             config: runtime.config(),
             runtime: runtime.clone(),
+            model_index: 0,
             live,
             work,
             messages,
@@ -85,6 +83,7 @@ impl Turn {
             calls: Vec::new(),
             has_unsettled_call: false,
             claim: None,
+            push: None,
             accepted: None,
             started: Instant::now(),
         })
@@ -133,7 +132,12 @@ impl Turn {
         let settled = self.calls.last().filter(|_| self.has_unsettled_call).cloned();
         let (task_id, claim) = (self.task_id().to_owned(), self.claim.take());
         let is_first = claim.is_some();
-        match self.runtime.store.advance(Step { task_id, claim, checkpoint, settled, plan }).await {
+        match self
+            .runtime
+            .store
+            .advance(Step { task_id, claim, push: self.push.take(), checkpoint, settled, plan })
+            .await
+        {
             Ok(reservation) => {
                 (self.saved_messages, self.has_unsettled_call) = (saved_messages, false);
                 if let Some(accepted) = self.accepted.take() {
@@ -142,7 +146,7 @@ impl Turn {
                 }
                 Ok(reservation)
             }
-            Err(error) if is_first => Err(Exit::Refused(error.into())),
+            Err(error) if is_first => Err(Exit::Refused(error)),
             Err(error) => {
                 tracing::error!(task = self.task_id(), %error, "cannot record a step");
                 Err(Verdict::halted(Halt::Shutdown).into())

@@ -8,7 +8,7 @@ use crate::{
         hitl,
     },
     accounting::{Call, Outcome},
-    model::{Response, Stop},
+    model::{FailureKind, Response, Stop},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,8 +73,11 @@ impl Verdict {
                 Reason::ProviderError,
                 format!("the model stopped with reason \"{reason:.64}\": the answer is incomplete"),
             ),
-            Err(failure) if failure.is_context_overflow => {
+            Err(failure) if failure.kind == FailureKind::ContextOverflow => {
                 Self::failed(Reason::ContextWindow, failure.message)
+            }
+            Err(failure) if failure.kind == FailureKind::Filtered => {
+                Self::failed(Reason::ModelRefused, failure.message)
             }
             Err(failure) => Self::failed(Reason::ProviderError, failure.message),
         }

@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
-    a2a::hitl::{self, Nested, Question, Request, Response},
+    a2a::{
+        TaskStatus,
+        hitl::{self, Nested, Question, Request, Response},
+    },
     accounting::{Cap, Incurred},
     conversation::{ToolCall, ToolResult},
     tools::{Target, ask},
@@ -62,6 +65,7 @@ pub(super) enum Stage {
     ChildAsking,
     ChildAnswered {
         response: Response,
+        by: String,
     },
     Done {
         text: String,
@@ -80,7 +84,8 @@ pub(super) struct Child {
     pub grant: Option<Cap>,
     pub currency: Option<String>,
     pub incurred: Incurred,
-    /// What it asked when it last paused.
+    /// Its status when it last paused, and what it asked.
+    pub pause: Option<TaskStatus>,
     pub request: Option<Request>,
     /// Whether it asked in plain text, and so wants its answer that way.
     pub asks_in_text: bool,
@@ -171,7 +176,7 @@ impl Work {
                 (Stage::Asking { questions, .. }, Response::Answers { answers, .. }) => {
                     Stage::Done { text: ask::result(questions, &answers), is_error: false }
                 }
-                (_, response) => Stage::ChildAnswered { response },
+                (_, response) => Stage::ChildAnswered { response, by: by.into() },
             };
             moved.push(index);
         }

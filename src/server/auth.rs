@@ -1,71 +1,117 @@
 //! Who a request is from, and whether they may be here.
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use axum::http::{HeaderMap, header};
 use jsonwebtoken::{Validation, errors::ErrorKind as TokenError};
-use serde::Deserialize;
 use serde_json::Value;
 
-use super::ClusterKeys;
+use super::keys::{KeySource, Keys, issuer_of};
 use crate::{
     a2a::{Error, ErrorKind},
+    api::OidcRule,
     bundle::{Audience, Bundle},
     runtime::Caller,
 };
 
 pub enum Gate {
-    /// Callers bring ServiceAccount tokens.
-    Cluster(Arc<ClusterKeys>),
+    /// Callers bring ServiceAccount tokens, or those of an issuer in `spec.access.oidc`.
+    Tokens { cluster: Arc<Keys>, issuers: Mutex<HashMap<String, Arc<Keys>>> },
     /// Every program on this machine is the administrator, but no web page is.
     Loopback,
 }
 
 /// What a valid token says.
-#[derive(Deserialize)]
-struct Claims {
-    sub: String,
-    aud: Value,
-}
+struct Claims(Value);
 
 impl Claims {
+    fn subject(&self) -> &str {
+        self.0["sub"].as_str().unwrap_or_default()
+    }
+
+    /// Whether a claim is this value, or a list that has it.
+    fn has(&self, name: &str, wanted: &str) -> bool {
+        let is_wanted =
+            |value: &Value| value == wanted || value.as_bool().is_some_and(|flag| flag.to_string() == wanted);
+        is_wanted(&self.0[name]) || self.0[name].as_array().is_some_and(|all| all.iter().any(is_wanted))
+    }
+
     fn is_for(&self, audience: Audience, bundle: &Bundle) -> bool {
-        let audience = audience.of(&bundle.namespace, &bundle.name);
-        self.aud == audience || self.aud.as_array().is_some_and(|all| all.iter().any(|one| *one == audience))
+        self.has("aud", &audience.of(&bundle.namespace, &bundle.name))
     }
 
     fn is_admin(&self, bundle: &Bundle) -> bool {
-        self.sub == bundle.admin && self.is_for(Audience::Admin, bundle)
+        self.subject() == bundle.admin && self.is_for(Audience::Admin, bundle)
+    }
+
+    fn meets(&self, rule: &OidcRule) -> bool {
+        self.has("aud", &rule.audience) && rule.claims.iter().all(|(name, wanted)| self.has(name, wanted))
     }
 }
 
 impl Gate {
+    pub fn of_cluster(cluster: Arc<Keys>) -> Self {
+        Self::Tokens { cluster, issuers: Mutex::default() }
+    }
+
     /// Admits a request to the A2A methods.
     pub async fn caller(&self, headers: &HeaderMap, bundle: &Bundle) -> Result<Caller, Error> {
-        let keys = match self {
-            Self::Loopback => return check_not_a_web_page(headers).map(|()| Caller::Admin("local".into())),
-            Self::Cluster(_) if bundle.access.anonymous && !headers.contains_key(header::AUTHORIZATION) => {
-                return Ok(Caller::Anonymous);
-            }
-            Self::Cluster(keys) => keys,
+        let Self::Tokens { cluster, issuers } = self else {
+            return check_not_a_web_page(headers).map(|()| Caller::Admin("local".into()));
         };
-        let claims = verify(keys, headers, bundle).await?;
+        if bundle.access.anonymous && !headers.contains_key(header::AUTHORIZATION) {
+            return Ok(Caller::Anonymous);
+        }
+        let token = bearer(headers, bundle)?;
+        let issuer = if bundle.access.oidc.is_empty() { None } else { issuer_of(token) };
+        let rules: Vec<&OidcRule> =
+            bundle.access.oidc.iter().filter(|rule| Some(&rule.issuer.0) == issuer.as_ref()).collect();
+        let denied = |who: &str| {
+            ErrorKind::PermissionDenied.because(format!("the Agent's spec.access does not admit {who}"))
+        };
+        if let Some(issuer) = issuer.filter(|_| !rules.is_empty()) {
+            let fresh = |issuer: &String| Keys::new(KeySource::Oidc { issuer: issuer.clone() });
+            let keys = issuers
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(issuer.clone())
+                .or_insert_with_key(fresh)
+                .clone();
+            let claims =
+                verify(&keys, token, &rules.iter().map(|rule| rule.audience.to_string()).collect::<Vec<_>>())
+                    .await?;
+            // The issuer is part of the name, so that no subject can pass for another's or a ServiceAccount.
+            let name = format!("{issuer}#{}", claims.subject());
+            return if rules.iter().any(|rule| claims.meets(rule)) {
+                Ok(Caller::Named(name))
+            } else {
+                Err(denied(&name))
+            };
+        }
+
+        let claims = verify(cluster, token, &audiences(bundle)).await?;
+        let account =
+            claims.subject().strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
         if claims.is_admin(bundle) {
-            Ok(Caller::Admin(claims.sub))
-        } else if claims.is_for(Audience::Call, bundle) && may_call(bundle, &claims.sub) {
-            Ok(Caller::Named(claims.sub))
+            Ok(Caller::Admin(claims.subject().into()))
+        } else if claims.is_for(Audience::Call, bundle)
+            && account.is_some_and(|(namespace, name)| bundle.access.admits(namespace, name))
+        {
+            Ok(Caller::Named(claims.subject().into()))
         } else {
-            Err(ErrorKind::PermissionDenied
-                .because(format!("the Agent's spec.access does not admit {}", claims.sub)))
+            Err(denied(claims.subject()))
         }
     }
 
     /// Admits the controller and the administrator.
     pub async fn bookkeeper(&self, headers: &HeaderMap, bundle: &Bundle) -> Result<(), Error> {
-        let Self::Cluster(keys) = self else { return check_not_a_web_page(headers) };
-        let claims = verify(keys, headers, bundle).await?;
+        let Self::Tokens { cluster, .. } = self else { return check_not_a_web_page(headers) };
+        let claims = verify(cluster, bearer(headers, bundle)?, &audiences(bundle)).await?;
         if claims.is_admin(bundle)
-            || (claims.sub == bundle.controller && claims.is_for(Audience::Report, bundle))
+            || (claims.subject() == bundle.controller && claims.is_for(Audience::Report, bundle))
         {
             return Ok(());
         }
@@ -75,36 +121,42 @@ impl Gate {
     }
 }
 
-fn may_call(bundle: &Bundle, subject: &str) -> bool {
-    let account = subject.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
-    account.is_some_and(|(namespace, name)| bundle.access.admits(namespace, name))
+fn audiences(bundle: &Bundle) -> [String; 3] {
+    [Audience::Call, Audience::Admin, Audience::Report]
+        .map(|audience| audience.of(&bundle.namespace, &bundle.name))
 }
 
-async fn verify(keys: &Arc<ClusterKeys>, headers: &HeaderMap, bundle: &Bundle) -> Result<Claims, Error> {
-    let audience = |audience: Audience| audience.of(&bundle.namespace, &bundle.name);
-    let refuse = |problem: &str| {
-        let wanted = audience(Audience::Call);
-        ErrorKind::Unauthenticated
-            .because(format!("{problem}; send a ServiceAccount token for the audience {wanted}"))
-    };
+fn refuse(problem: &str, audience: &str) -> Error {
+    ErrorKind::Unauthenticated.because(format!("{problem}; send a token for the audience {audience}"))
+}
+
+fn bearer<'a>(headers: &'a HeaderMap, bundle: &Bundle) -> Result<&'a str, Error> {
     let credentials =
         headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let token = bearer.ok_or_else(|| refuse("there is no bearer token"))?.1.trim();
-    let key_id = jsonwebtoken::decode_header(token).ok().and_then(|header| header.kid);
-    let key_id = key_id.ok_or_else(|| refuse("the token is malformed"))?;
+    let token = credentials
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, token)| token.trim());
+    token.ok_or_else(|| refuse("there is no bearer token", &audiences(bundle)[0]))
+}
+
+async fn verify(keys: &Arc<Keys>, token: &str, audiences: &[String]) -> Result<Claims, Error> {
+    let refuse = |problem| refuse(problem, &audiences[0]);
+    let key_id = jsonwebtoken::decode_header(token)
+        .map_err(|_| refuse("the token is malformed"))?
+        .kid
+        .unwrap_or_default();
     let set = keys.for_key_id(&key_id).await.ok_or_else(|| {
-        ErrorKind::Unavailable
-            .because("the agent cannot fetch the cluster's signing keys from the API server")
+        ErrorKind::Unavailable.because("the agent cannot fetch the signing keys of the token's issuer")
     })?;
-    let key = set.key(&key_id).ok_or_else(|| refuse("the token is not from this cluster"))?;
+    let key =
+        set.key(&key_id).ok_or_else(|| refuse("the token is not from an issuer that this agent trusts"))?;
 
     let mut validation = Validation::new_for_family(key.family());
     validation.set_required_spec_claims(&["exp", "aud", "iss", "sub"]);
     validation.set_issuer(&[&set.issuer]);
-    validation.set_audience(&[Audience::Call, Audience::Admin, Audience::Report].map(audience));
+    validation.set_audience(audiences);
     validation.validate_nbf = true;
-    jsonwebtoken::decode(token, key, &validation).map(|token| token.claims).map_err(|error| {
+    jsonwebtoken::decode(token, key, &validation).map(|token| Claims(token.claims)).map_err(|error| {
         match error.kind() {
             TokenError::ExpiredSignature => refuse("the token has expired"),
             TokenError::InvalidAudience => refuse("the token is for another audience"),
@@ -115,9 +167,9 @@ async fn verify(keys: &Arc<ClusterKeys>, headers: &HeaderMap, bundle: &Bundle) -
 
 /// A page can send requests to loopback, directly or by pointing its own name at it.
 fn check_not_a_web_page(headers: &HeaderMap) -> Result<(), Error> {
-    let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
-    let name = host.rsplit_once(':').map_or(host, |(name, _port)| name);
-    if headers.contains_key(header::ORIGIN) || !["127.0.0.1", "localhost"].contains(&name) {
+    if headers.contains_key(header::ORIGIN)
+        || !["127.0.0.1", "localhost"].contains(&super::routes::host(headers))
+    {
         return Err(
             ErrorKind::PermissionDenied.because("`cardinal run` serves only 127.0.0.1, and no web pages")
         );

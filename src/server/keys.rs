@@ -1,4 +1,4 @@
-//! The keys that the cluster signs ServiceAccount tokens with.
+//! The keys that an issuer signs tokens with: the cluster's, or an OIDC provider's.
 
 use std::{
     path::PathBuf,
@@ -6,9 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
-use jsonwebtoken::{DecodingKey, jwk::JwkSet};
+use anyhow::{Context, ensure};
+use jsonwebtoken::{AlgorithmFamily, DecodingKey, jwk::Jwk};
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::http::{self, Trust};
 
@@ -17,6 +18,7 @@ const KEYS_MAX_AGE: Duration = Duration::from_secs(600);
 /// Anyone can send an unknown key id, so fetches are spaced.
 const FETCH_INTERVAL_MIN: Duration = Duration::from_secs(2);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const DOCUMENT_BYTES_MAX: usize = 1 << 20;
 
 pub struct KeySet {
     pub issuer: String,
@@ -30,25 +32,24 @@ impl KeySet {
     }
 }
 
-pub struct ClusterKeys {
-    api_server: String,
-    service_account_dir: PathBuf,
+pub enum KeySource {
+    Cluster { api_server: String, service_account_dir: PathBuf },
+    Oidc { issuer: String },
+}
+
+pub struct Keys {
+    source: KeySource,
     known: Mutex<Option<Arc<KeySet>>>,
     last_fetch: tokio::sync::Mutex<Option<Instant>>,
 }
 
-impl ClusterKeys {
-    pub fn new(api_server: String, service_account_dir: PathBuf) -> Arc<Self> {
-        Arc::new(Self {
-            api_server,
-            service_account_dir,
-            known: Mutex::default(),
-            last_fetch: Default::default(),
-        })
+impl Keys {
+    pub fn new(source: KeySource) -> Arc<Self> {
+        Arc::new(Self { source, known: Mutex::default(), last_fetch: Default::default() })
     }
 
-    /// The best keys to be had for a token with this key id. Known keys keep working while the API
-    /// server is away.
+    /// The best keys to be had for a token with this key id. Known keys keep working while their
+    /// issuer is away.
     pub async fn for_key_id(self: &Arc<Self>, id: &str) -> Option<Arc<KeySet>> {
         let Some(set) = self.known().filter(|set| set.key(id).is_some()) else {
             self.refresh().await;
@@ -69,7 +70,7 @@ impl ClusterKeys {
         match self.fetch().await {
             Ok(set) => *self.known.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(set)),
             Err(error) => {
-                tracing::warn!(error = format!("{error:#}"), "cannot fetch the cluster's signing keys")
+                tracing::warn!(error = format!("{error:#}"), "cannot fetch an issuer's signing keys")
             }
         }
         *last_fetch = Some(Instant::now());
@@ -79,25 +80,58 @@ impl ClusterKeys {
         self.known.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Asks the API server itself, as the issuer's advertised address may be out of reach.
     async fn fetch(&self) -> anyhow::Result<KeySet> {
-        #[derive(Deserialize)]
-        struct Claims {
-            iss: String,
-        }
-        let read = |name| {
-            let path = self.service_account_dir.join(name);
-            std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+        let (issuer, request) = match &self.source {
+            // The API server itself is asked, as the issuer's advertised address may be out of reach.
+            KeySource::Cluster { api_server, service_account_dir } => {
+                let read = |name| {
+                    std::fs::read_to_string(service_account_dir.join(name))
+                        .with_context(|| format!("cannot read the pod's {name}"))
+                };
+                let (token, client) =
+                    (read("token")?, http::direct_client(Trust::Pem(read("ca.crt")?.as_bytes()))?);
+                (
+                    issuer_of(token.trim()).context("the pod's token is malformed")?,
+                    client.get(format!("{api_server}/openid/v1/jwks")).bearer_auth(token.trim()),
+                )
+            }
+            KeySource::Oidc { issuer } => {
+                let client = http::client(issuer, Trust::for_url(issuer, None), Default::default())?;
+                let discovery = document(
+                    client.get(format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))),
+                )
+                .await?;
+                let url = discovery["jwks_uri"].as_str().context("the issuer names no jwks_uri")?;
+                ensure!(
+                    url.starts_with("https://") || issuer.starts_with("http://"),
+                    "the issuer's jwks_uri is not https"
+                );
+                (issuer.clone(), client.get(url))
+            }
         };
-        let token = read("token")?;
-        let own: Claims = jsonwebtoken::dangerous::insecure_decode_claims(token.trim())?;
-        let client = http::direct_client(Trust::Pem(read("ca.crt")?.as_bytes()))?;
-        let request = client.get(format!("{}/openid/v1/jwks", self.api_server)).bearer_auth(token.trim());
-        let set: JwkSet = request.timeout(FETCH_TIMEOUT).send().await?.error_for_status()?.json().await?;
-        let keys = set
-            .keys
-            .iter()
-            .filter_map(|key| Some((key.common.key_id.clone()?, DecodingKey::from_jwk(key).ok()?)));
-        Ok(KeySet { issuer: own.iss, keys: keys.collect(), fetched_at: Instant::now() })
+        let usable = |key: &Value| {
+            let key = Jwk::deserialize(key).ok()?;
+            // A published shared secret would let anyone sign.
+            let decoding =
+                DecodingKey::from_jwk(&key).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
+            Some((key.common.key_id.unwrap_or_default(), decoding))
+        };
+        let keys =
+            document(request).await?["keys"].as_array().into_iter().flatten().filter_map(usable).collect();
+        Ok(KeySet { issuer, keys, fetched_at: Instant::now() })
     }
+}
+
+/// Who a token says it is from, before anything is checked.
+pub fn issuer_of(token: &str) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Claims {
+        iss: String,
+    }
+    jsonwebtoken::dangerous::insecure_decode_claims::<Claims>(token).ok().map(|claims| claims.iss)
+}
+
+async fn document(request: reqwest::RequestBuilder) -> anyhow::Result<Value> {
+    let response = request.timeout(FETCH_TIMEOUT).send().await?.error_for_status()?;
+    Ok(serde_json::from_slice(&http::body_start(response, DOCUMENT_BYTES_MAX).await)?)
 }

@@ -1,24 +1,34 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    server::graceful::GracefulShutdown,
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::{conn::auto, graceful::GracefulShutdown},
     service::TowerToHyperService,
 };
 use tokio::net::TcpListener;
 
-use super::{Server, routes};
+use super::{Server, responses::KEEP_ALIVE_INTERVAL, routes};
 
 /// Also how long an unused connection stays open, so it exceeds clients' and proxies' own limits.
 const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(120);
+const STREAMS_MAX: u32 = 1024;
 const LAST_RESPONSES_WAIT: Duration = Duration::from_secs(1);
 
 /// Serves until `stop` resolves, and then lets the last responses go out.
 pub async fn serve(server: Server, listener: TcpListener, stop: impl Future<Output = ()>) {
-    let service = TowerToHyperService::new(routes::router(Arc::new(server)));
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEADER_READ_TIMEOUT);
+    let runtime = server.runtime.clone();
+    let router = TowerToHyperService::new(routes::router(Arc::new(server)));
+    let service = service_fn(move |mut request| {
+        routes::normalise(&mut request, &runtime.config().bundle);
+        router.call(request)
+    });
+    let mut http = auto::Builder::new(TokioExecutor::new());
+    http.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_READ_TIMEOUT);
+    http.http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(KEEP_ALIVE_INTERVAL)
+        .max_concurrent_streams(STREAMS_MAX);
     let connections = GracefulShutdown::new();
     let mut stop = pin!(stop);
     loop {
@@ -29,7 +39,10 @@ pub async fn serve(server: Server, listener: TcpListener, stop: impl Future<Outp
         match accepted {
             Ok((socket, _)) => {
                 let _ = socket.set_nodelay(true);
-                tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(socket), service.clone())));
+                tokio::spawn(
+                    connections
+                        .watch(http.serve_connection(TokioIo::new(socket), service.clone()).into_owned()),
+                );
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");

@@ -1,17 +1,21 @@
 //! An agent's HTTP server: bindings, authentication and reload.
 
 mod auth;
+mod grpc;
 mod jsonrpc;
 mod keys;
 mod listen;
+pub mod methods;
 mod mounts;
+mod requests;
 mod responses;
+mod rest;
 mod routes;
 
 use std::sync::Arc;
 
 pub use auth::Gate;
-pub use keys::ClusterKeys;
+pub use keys::{KeySource, Keys};
 pub use listen::serve;
 pub use mounts::Mounts;
 
@@ -20,5 +24,12 @@ use crate::runtime::Runtime;
 /// What every request handler has.
 pub struct Server {
     pub runtime: Arc<Runtime>,
+    pub methods: Box<dyn methods::Methods>,
     pub gate: Gate,
+}
+
+impl Server {
+    pub fn new(runtime: &Arc<Runtime>, gate: Gate) -> Self {
+        Self { runtime: runtime.clone(), methods: Box::new(runtime.clone()), gate }
+    }
 }

@@ -13,7 +13,8 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::a2a::{Error, ErrorKind, jsonrpc};
+use super::methods::Answer;
+use crate::a2a::Error;
 
 pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -23,7 +24,7 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-fn append_json(buffer: &mut Vec<u8>, value: &impl Serialize) {
+pub fn append_json(buffer: &mut Vec<u8>, value: &impl Serialize) {
     serde_json::to_writer(buffer, value).expect("responses have only string keys");
 }
 
@@ -38,7 +39,7 @@ pub fn json(body: impl Into<Body>) -> Response {
 }
 
 /// A JSON document that may take long. Whitespace goes first, which every parser skips.
-pub async fn slow_json(document: impl Future<Output = Vec<u8>> + Send + 'static) -> Response {
+async fn slow_json(document: impl Future<Output = Vec<u8>> + Send + 'static) -> Response {
     let mut document = Box::pin(document);
     match timeout(KEEP_ALIVE_INTERVAL, &mut document).await {
         Ok(bytes) => json(bytes),
@@ -67,17 +68,49 @@ fn kept_alive(items: impl Stream<Item = Vec<u8>> + Send + 'static, filler: &'sta
     }))
 }
 
-/// A2A's errors travel with status 200. Those that proxies and clients act on have their own.
-pub fn failure(id: &Value, error: &Error) -> Response {
-    let mut response = json(encode(&jsonrpc::failure(id, error)));
-    let (status, extra) = match error.kind {
-        ErrorKind::Unauthenticated => (StatusCode::UNAUTHORIZED, Some((header::WWW_AUTHENTICATE, "Bearer"))),
-        ErrorKind::PermissionDenied => (StatusCode::FORBIDDEN, None),
-        ErrorKind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, None),
-        ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, Some((header::RETRY_AFTER, "1"))),
-        _ => (StatusCode::OK, None),
+/// How a binding wraps results and errors.
+pub trait Envelope: Send + Sync + 'static {
+    fn success(&self, buffer: &mut Vec<u8>, result: &impl Serialize);
+
+    fn failure(&self, error: &Error) -> Value;
+}
+
+pub async fn answer(answer: Answer, envelope: impl Envelope) -> Response {
+    match answer {
+        Answer::Once(payload) => {
+            let document = async move {
+                let mut bytes = Vec::with_capacity(512);
+                match payload.await {
+                    Ok(payload) => envelope.success(&mut bytes, &payload),
+                    Err(error) => append_json(&mut bytes, &envelope.failure(&error)),
+                }
+                bytes
+            };
+            slow_json(document).await
+        }
+        Answer::Stream(events) => event_stream(events.map(move |events| {
+            let mut bytes = Vec::with_capacity(512);
+            match events {
+                Ok(events) => events.iter().for_each(|event| {
+                    bytes.extend_from_slice(b"data: ");
+                    envelope.success(&mut bytes, event);
+                    bytes.extend_from_slice(b"\n\n");
+                }),
+                Err(error) => append_event(&mut bytes, &envelope.failure(&error)),
+            }
+            bytes
+        })),
+    }
+}
+
+pub fn failure(status: u16, body: &Value) -> Response {
+    let mut response = json(encode(body));
+    *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let advice = match response.status() {
+        StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+        StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
+        _ => None,
     };
-    *response.status_mut() = status;
-    response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }

@@ -3,17 +3,17 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Router,
     extract::State,
-    http::{HeaderMap, StatusCode, header},
+    http::{HeaderMap, Request, StatusCode, header},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 use futures::stream;
 use serde_json::Value;
 
-use super::{Server, jsonrpc, responses};
+use super::{Server, grpc, jsonrpc, responses, rest};
 use crate::{
     a2a::{self, Error},
-    bundle::{HALT_PATH, REPORT_PATH, fingerprint},
+    bundle::{Bundle, HALT_PATH, REPORT_PATH, fingerprint},
 };
 
 /// Under load, reports are spaced by this much. On a quiet agent one goes out at once.
@@ -27,17 +27,57 @@ pub fn router(server: Arc<Server>) -> Router {
         .route(REPORT_PATH, get(reports))
         .route(HALT_PATH, post(halt))
         .route("/healthz", get(|| async { "ok" }))
+        .route(grpc::PATH, post(grpc::handle))
+        .fallback(rest::handle)
         .with_state(server)
+}
+
+/// Gives the request a Host header, which HTTP/2 has not, and takes the public path off the front.
+pub fn normalise<B>(request: &mut Request<B>, bundle: &Bundle) {
+    if let Some(host) = request.uri().authority().and_then(|authority| authority.as_str().parse().ok()) {
+        request.headers_mut().entry(header::HOST).or_insert(host);
+    }
+    let (prefix, full) =
+        (&bundle.cards.path_prefix, request.uri().path_and_query().map_or("", |full| full.as_str()));
+    let rest = full
+        .strip_prefix(prefix)
+        .filter(|rest| !prefix.is_empty() && (rest.is_empty() || rest.starts_with(['/', '?'])));
+    // The bare prefix is the JSON-RPC endpoint, which leaves `/usage` alone if that is the prefix.
+    if let Some(uri) = rest
+        .filter(|rest| !rest.is_empty() || request.method() == "POST")
+        .and_then(|rest| format!("/{}", rest.trim_start_matches('/')).parse().ok())
+    {
+        *request.uri_mut() = uri;
+    }
+}
+
+pub fn host(headers: &HeaderMap) -> &str {
+    let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+    host.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).map_or(host, |(name, _)| name)
+}
+
+/// Whether a request came by the Service or the pod's address, and through no gateway.
+fn is_direct(headers: &HeaderMap, bundle: &Bundle) -> bool {
+    let (host, namespace) = (host(headers), &bundle.namespace);
+    let is_service = host
+        .split_once('.')
+        .is_none_or(|(_, rest)| rest == namespace || rest.starts_with(&format!("{namespace}.svc")));
+    let is_forwarded =
+        ["forwarded", "x-forwarded-host", "x-forwarded-for"].iter().any(|name| headers.contains_key(*name));
+    !is_forwarded && (is_service || host.parse::<std::net::IpAddr>().is_ok())
 }
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        responses::failure(&Value::Null, &self)
+        jsonrpc::failure(&Value::Null, &self)
     }
 }
 
 async fn card(State(server): State<Arc<Server>>, headers: HeaderMap) -> Response {
-    let card = responses::encode(&server.runtime.config().bundle.card);
+    let bundle = &server.runtime.config().bundle;
+    let card = responses::encode(
+        bundle.cards.public.as_ref().filter(|_| !is_direct(&headers, bundle)).unwrap_or(&bundle.cards.inside),
+    );
     let tag = format!("\"{}\"", fingerprint(&card));
     let known = headers.get(header::IF_NONE_MATCH).and_then(|tags| tags.to_str().ok());
     let body = if known.is_some_and(|tags| tags.contains(&tag)) {

@@ -4,12 +4,18 @@ pub mod sqlite;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    a2a::{Task, TaskState},
+    a2a::{PushConfig, Task, TaskState},
     accounting::{Call, Meters, Plan, RecentTask, Reservation, Shortfall, Totals},
     conversation::Message,
 };
+
+pub const PUSH_TARGETS_MAX: usize = 10;
+/// A conversation is read from its newest turn back to about this size, which is more than any
+/// model's window.
+pub const CONVERSATION_BYTES_MAX: usize = 16 << 20;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
@@ -17,6 +23,11 @@ pub enum StoreError {
     NotOwner,
     #[error("the conversation belongs to another caller")]
     ForeignConversation,
+    /// Holds the id of the task that the same request started.
+    #[error("the request has been made before")]
+    Repeated(String),
+    #[error("a task may have at most {PUSH_TARGETS_MAX} push configurations")]
+    TooManyPushTargets,
     #[error("the store failed: {0}")]
     Failed(String),
 }
@@ -33,7 +44,8 @@ pub struct StoredTask {
 /// How a runtime comes to own a task.
 #[derive(Clone, Debug)]
 pub enum Claim {
-    New(StoredTask),
+    /// With a key that only the same request has, if a repeat is to be refused.
+    New(StoredTask, Option<String>),
     /// Fails unless the task is still in the pause that began at this time.
     Paused(StoredTask, Timestamp),
 }
@@ -52,6 +64,7 @@ pub struct Checkpoint {
 pub struct Step {
     pub task_id: String,
     pub claim: Option<Claim>,
+    pub push: Option<PushTarget>,
     pub checkpoint: Option<Checkpoint>,
     pub settled: Option<Call>,
     /// A call to reserve, against the day's and month's meters as they are in this transaction.
@@ -86,6 +99,21 @@ pub struct Saved {
     pub calls: Vec<Call>,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PushTarget {
+    pub config: PushConfig,
+    pub is_v03: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct DuePush {
+    pub target: PushTarget,
+    /// How many endings the target had been due for when it was taken.
+    pub endings: u32,
+    pub attempts: u32,
+}
+
 /// A place in a listing: the status time and id of the last task seen.
 pub type Cursor = (Timestamp, String);
 
@@ -110,7 +138,7 @@ pub trait Store: Send + Sync {
     /// Answers the step's plan, if it has one. The rest of the step is kept even on a shortfall.
     async fn advance(&self, step: Step) -> Result<Option<std::result::Result<Reservation, Shortfall>>>;
 
-    /// Ends a turn and adds its calls to the rollups and totals.
+    /// Ends a turn, adds its calls to the rollups and totals, and makes its push targets due.
     async fn end(&self, ending: Ending) -> Result<()>;
 
     /// Takes over the working tasks whose runtime is gone.
@@ -129,4 +157,15 @@ pub trait Store: Send + Sync {
     ) -> Result<(Vec<Task>, u64)>;
 
     async fn books(&self) -> Result<(Totals, Meters)>;
+
+    async fn put_push(&self, target: PushTarget) -> Result<()>;
+
+    async fn pushes(&self, task_id: &str) -> Result<Vec<PushConfig>>;
+
+    async fn delete_push(&self, task_id: &str, id: &str) -> Result<()>;
+
+    /// What is due at `now`. It is not due again before `until`, unless it is finished first.
+    async fn take_due_pushes(&self, now: Timestamp, until: Timestamp, limit: usize) -> Result<Vec<DuePush>>;
+
+    async fn finish_push(&self, due: DuePush, retry_at: Option<Timestamp>) -> Result<()>;
 }

@@ -1,13 +1,15 @@
-//! A client of A2A 1.0 over JSON-RPC.
+//! A client of A2A 1.0 and 0.3 over JSON-RPC.
 
 use std::time::Duration;
 
 use reqwest::header::CONTENT_TYPE;
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
-    a2a::{self, ErrorKind, Event, ListResponse, SendRequest, Task, extensions, jsonrpc::Response},
+    a2a::{
+        self, ErrorKind, Event, ListResponse, SendRequest, Task, Version, extensions, jsonrpc::Response, v03,
+    },
     http::{self, Events},
 };
 
@@ -35,15 +37,16 @@ pub struct A2aClient {
     pub http: reqwest::Client,
     pub url: String,
     pub token: Option<String>,
+    pub version: Version,
 }
 
-pub struct EventStream(Events);
+pub struct EventStream(Events, Version);
 
 impl EventStream {
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Event>> {
         let data = self.0.next().await.map_err(|error| CallError::Broken(error.to_string()))?;
-        data.map(|data| result(200, data.as_bytes())).transpose()
+        data.map(|data| event(self.1, 200, data.as_bytes())).transpose()
     }
 
     /// Reads the end of the body, so that the connection can be used again.
@@ -62,21 +65,23 @@ impl A2aClient {
     }
 
     pub async fn send(&self, request: &SendRequest) -> Result<Event> {
-        self.call("SendMessage", request).await
+        let (status, body) = self.exchange("SendMessage", request).await?;
+        event(self.version, status, &body)
     }
 
     pub async fn get(&self, task_id: &str) -> Result<Task> {
-        self.call("GetTask", &json!({"id": task_id, "historyLength": 0})).await
+        self.task("GetTask", &json!({"id": task_id, "historyLength": 0})).await
     }
 
     pub async fn cancel(&self, task_id: &str) -> Result<Task> {
-        self.call("CancelTask", &json!({"id": task_id})).await
+        self.task("CancelTask", &json!({"id": task_id})).await
     }
 
     /// The id of the task that a message started, among the newest of its conversation.
     pub async fn find(&self, context_id: &str, message_id: &str) -> Result<Option<String>> {
-        let listed: ListResponse =
-            self.call("ListTasks", &json!({"contextId": context_id, "pageSize": 100})).await?;
+        let (status, body) =
+            self.exchange("ListTasks", &json!({"contextId": context_id, "pageSize": 100})).await?;
+        let listed: ListResponse = result(status, &body)?;
         let mut tasks = listed.tasks.into_iter();
         Ok(tasks
             .find(|task| task.history.iter().any(|message| message.message_id == message_id))
@@ -89,20 +94,40 @@ impl A2aClient {
             .unwrap_or_else(|_| Err(silent()))?;
         let media_type = response.headers().get(CONTENT_TYPE);
         if !media_type.is_some_and(|name| name.as_bytes().starts_with(b"text/event-stream")) {
-            read::<Event>(response).await?;
+            let (status, body) = read(response).await;
+            result::<Value>(status, &body)?;
             return Err(CallError::Broken("the agent did not answer with a stream".into()));
         }
-        Ok(EventStream(Events::new(response, IDLE_TIMEOUT, REPLY_BYTES_MAX)))
+        Ok(EventStream(Events::new(response, IDLE_TIMEOUT, REPLY_BYTES_MAX), self.version))
     }
 
-    async fn call<T: DeserializeOwned>(&self, method: &str, params: &impl Serialize) -> Result<T> {
-        let exchange = async { read(self.post(method, params).await?).await };
+    async fn task(&self, method: &str, params: &Value) -> Result<Task> {
+        let (status, body) = self.exchange(method, params).await?;
+        match self.version {
+            Version::Current => result(status, &body),
+            Version::V03 => upgraded(v03::event_up(result(status, &body)?)["task"].take()),
+        }
+    }
+
+    async fn exchange(&self, method: &str, params: &impl Serialize) -> Result<(u16, Vec<u8>)> {
+        let exchange = async { Ok(read(self.post(method, params).await?).await) };
         tokio::time::timeout(REPLY_TIMEOUT, exchange).await.unwrap_or_else(|_| Err(silent()))
     }
 
     async fn post(&self, method: &str, params: &impl Serialize) -> Result<reqwest::Response> {
-        let request = self.http.post(&self.url).header(a2a::VERSION_HEADER, a2a::VERSION);
-        let mut request = request.header(a2a::EXTENSIONS_HEADER, extensions::DECLARED.join(", "));
+        let (request, activated) = (self.http.post(&self.url), extensions::DECLARED.join(", "));
+        let (mut request, method, params) = match self.version {
+            Version::Current => (
+                request.header(a2a::VERSION_HEADER, a2a::VERSION).header(a2a::EXTENSIONS_HEADER, activated),
+                method,
+                json!(params),
+            ),
+            Version::V03 => {
+                let method = v03::method_down(method)
+                    .ok_or_else(|| CallError::Refused(format!("A2A 0.3 has no {method}")))?;
+                (request.header(v03::EXTENSIONS_HEADER, activated), method, v03::params_down(json!(params)))
+            }
+        };
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
@@ -119,8 +144,20 @@ fn silent() -> CallError {
     CallError::Broken("the agent does not answer".into())
 }
 
-async fn read<T: DeserializeOwned>(response: reqwest::Response) -> Result<T> {
-    result(response.status().as_u16(), &http::body_start(response, REPLY_BYTES_MAX).await)
+async fn read(response: reqwest::Response) -> (u16, Vec<u8>) {
+    (response.status().as_u16(), http::body_start(response, REPLY_BYTES_MAX).await)
+}
+
+fn event(version: Version, status: u16, bytes: &[u8]) -> Result<Event> {
+    match version {
+        Version::Current => result(status, bytes),
+        Version::V03 => upgraded(v03::event_up(result(status, bytes)?)),
+    }
+}
+
+fn upgraded<T: DeserializeOwned>(value: Value) -> Result<T> {
+    serde_json::from_value(value)
+        .map_err(|error| CallError::Broken(format!("the reply is not A2A 0.3: {error}")))
 }
 
 fn result<T: DeserializeOwned>(status: u16, bytes: &[u8]) -> Result<T> {
@@ -130,7 +167,7 @@ fn result<T: DeserializeOwned>(status: u16, bytes: &[u8]) -> Result<T> {
         Ok(Response { error: Some(error), .. }) if matches!(status, 429 | 503) => {
             Err(CallError::NotNow(error.to_string()))
         }
-        Ok(Response { error: Some(error), .. }) if error.code == ErrorKind::Internal.identity().0 => {
+        Ok(Response { error: Some(error), .. }) if error.code == ErrorKind::Internal.codes().jsonrpc => {
             Err(CallError::Broken(error.to_string()))
         }
         Ok(Response { error: Some(error), .. }) => Err(CallError::Refused(error.to_string())),
@@ -138,6 +175,6 @@ fn result<T: DeserializeOwned>(status: u16, bytes: &[u8]) -> Result<T> {
         _ if (300..500).contains(&status) => Err(CallError::Refused(format!(
             "HTTP {status}; check the credentials, and that the URL is the agent's JSON-RPC endpoint"
         ))),
-        _ => Err(CallError::Broken(format!("the reply, with HTTP {status}, is not A2A 1.0"))),
+        _ => Err(CallError::Broken(format!("the reply, with HTTP {status}, is not A2A"))),
     }
 }

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Changes, PATIENCE, Target, a2a_client::A2aClient, brief};
 use crate::{
-    a2a::CARD_PATH,
+    a2a::{CARD_PATH, Version},
     bundle::{Delegate, Problem, ProblemKind},
     conversation::ToolDefinition,
     http::{self, Credentials, Secrets, retry::backoff},
@@ -33,6 +33,7 @@ const DESCRIPTION_CHARS_MAX: usize = 4096;
 struct Card {
     description: Option<String>,
     endpoint: Option<String>,
+    version: Version,
     cannot_stream: bool,
     problem: Option<Problem>,
 }
@@ -126,7 +127,7 @@ impl Agent {
     pub(super) fn client(&self) -> A2aClient {
         let token = self.token_file.as_ref().and_then(|file| std::fs::read_to_string(file).ok());
         let url = self.card.borrow().endpoint.clone().unwrap_or_else(|| self.spec.remote.url.clone());
-        A2aClient { http: self.http.clone(), url, token }
+        A2aClient { http: self.http.clone(), url, token, version: self.card.borrow().version }
     }
 }
 
@@ -163,14 +164,9 @@ async fn read_card(http: &reqwest::Client, url: &str) -> anyhow::Result<Card> {
     ensure!(response.status().is_success(), "its card answers HTTP {}", response.status().as_u16());
     let card: Value = serde_json::from_slice(&http::body_start(response, CARD_BYTES_MAX).await)
         .map_err(|_| anyhow!("its card is not JSON"))?;
-    let speaks_ours = |interface: &&Value| {
-        interface["protocolBinding"] == "JSONRPC"
-            && interface["protocolVersion"].as_str().is_some_and(|it| it.starts_with("1."))
-    };
-    let interface = card["supportedInterfaces"].as_array().into_iter().flatten().find(speaks_ours);
-    let named = interface.ok_or_else(|| anyhow!("its card offers no A2A 1.0 over JSON-RPC"))?["url"]
-        .as_str()
-        .and_then(|url| Url::parse(url).ok());
+    let (named, version) =
+        endpoint_in(&card).ok_or_else(|| anyhow!("its card offers neither A2A 1.0 nor 0.3 over JSON-RPC"))?;
+    let named = Url::parse(named).ok();
     // Credentials go to the configured host and no other.
     let origin = Url::parse(url)?.origin();
     Ok(Card {
@@ -178,7 +174,30 @@ async fn read_card(http: &reqwest::Client, url: &str) -> anyhow::Result<Card> {
             .as_str()
             .map(|text| text.chars().take(DESCRIPTION_CHARS_MAX).collect()),
         endpoint: named.filter(|named| named.origin() == origin).map(String::from),
+        version,
         cannot_stream: card["capabilities"]["streaming"] != true,
         problem: None,
     })
+}
+
+/// The card's JSON-RPC endpoint, in the newest version that it has.
+fn endpoint_in(card: &Value) -> Option<(&str, Version)> {
+    let listed = |field: &str| card[field].as_array().into_iter().flatten();
+    let of_version = |wanted| {
+        let matches = |it: &&Value| {
+            it["protocolBinding"] == "JSONRPC"
+                && Version::of(it["protocolVersion"].as_str()).ok() == Some(wanted)
+        };
+        Some((listed("supportedInterfaces").find(matches)?["url"].as_str()?, wanted))
+    };
+    let in_v03_fields = || {
+        let main = Some(card)
+            .filter(|card| card.get("preferredTransport").is_none_or(|transport| transport == "JSONRPC"));
+        Some((
+            main.or_else(|| listed("additionalInterfaces").find(|it| it["transport"] == "JSONRPC"))?["url"]
+                .as_str()?,
+            Version::V03,
+        ))
+    };
+    of_version(Version::Current).or_else(|| of_version(Version::V03)).or_else(in_v03_fields)
 }

@@ -3,6 +3,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
+use serde_json::json;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -15,7 +16,7 @@ use super::{
     brief,
 };
 use crate::{
-    a2a::{Artifact, Event, SendRequest, Task, TaskState, TaskStatus},
+    a2a::{Artifact, ArtifactUpdate, Event, Part, SendRequest, Task, TaskState, TaskStatus},
     http::retry::backoff,
 };
 
@@ -42,6 +43,8 @@ pub struct Errand {
     pub context_id: String,
     /// The message that started the task.
     pub message_id: String,
+    /// The status of the pause that is being answered, if one is.
+    pub pause: Option<TaskStatus>,
     /// Set as soon as it is known.
     pub task_id: watch::Sender<Option<String>>,
 }
@@ -83,7 +86,7 @@ impl Errand {
         let until_ended = async {
             for failures in 0.. {
                 match attempt().await {
-                    Ok(task) if task.status.state.is_terminal() => return Delivery::Ended(Box::new(task)),
+                    Ok(task) if task.status.state.is_terminal() => return self.ended(task),
                     Err(CallError::Refused(why)) => return self.lost(why),
                     _ => sleep(retry_wait(failures)).await,
                 }
@@ -100,11 +103,17 @@ impl Errand {
                 return Delivery::NotTaken("the task was stopped first".into());
             }
             match self.send(request).await {
-                Ok(Some(task)) => return Delivery::Ended(Box::new(task)),
-                Ok(None) | Err(CallError::Broken(_)) => return self.rejoin().await,
+                Ok(Some(task)) => return self.ended(task),
+                Ok(None) | Err(CallError::Broken(_)) => {
+                    return self.rejoin("it did not arrive".into(), ARRIVAL_WAIT).await;
+                }
                 Err(CallError::NotNow(_)) if started.elapsed() < ABSENCE_MAX => {
                     let _ = timeout(retry_wait(failures), stop.cancelled()).await;
                     failures += 1;
+                }
+                // The task may have been ended or answered by someone else.
+                Err(CallError::Refused(why)) if self.pause.is_some() => {
+                    return self.rejoin(why, Duration::ZERO).await;
                 }
                 Err(error) => return Delivery::NotTaken(self.shown(error.to_string())),
             }
@@ -125,7 +134,7 @@ impl Errand {
     async fn read(&self, mut events: EventStream) -> a2a_client::Result<Option<Task>> {
         let (mut task, mut answer_bytes, mut has_begun) = (Task::default(), 0, false);
         loop {
-            let event = match events.next().await {
+            let mut event = match events.next().await {
                 Ok(Some(event)) => event,
                 Err(refusal @ CallError::Refused(_)) if !has_begun => return Err(refusal),
                 Ok(None) | Err(_) => return Ok(None),
@@ -133,15 +142,29 @@ impl Errand {
             has_begun = true;
             // A stream may open with the very pause that is being answered.
             let may_be_old = matches!(event, Event::Task(_));
-            if let Event::ArtifactUpdate(update) = &event {
-                answer_bytes += update
-                    .artifact
-                    .parts
+            let size = |parts: &[Part]| {
+                parts
                     .iter()
-                    .map(|part| part.text.as_ref().map_or(1 << 16, String::len))
-                    .sum::<usize>();
+                    .map(|part| {
+                        part.text.as_ref().map_or_else(|| json!(part).to_string().len(), String::len) + 1
+                    })
+                    .sum::<usize>()
+            };
+            if let Event::ArtifactUpdate(update) = &event {
+                let replaced = task
+                    .artifacts
+                    .iter()
+                    .find(|known| !update.append && known.artifact_id == update.artifact.artifact_id);
+                answer_bytes = (answer_bytes + size(&update.artifact.parts))
+                    .saturating_sub(replaced.map_or(0, |known| size(&known.parts)));
                 if answer_bytes > ANSWER_BYTES_MAX && !task.artifacts.is_empty() {
-                    continue;
+                    event = Event::ArtifactUpdate(ArtifactUpdate {
+                        artifact: Artifact {
+                            artifact_id: String::new(),
+                            parts: vec![Part::text("[the rest is left out]")],
+                        },
+                        ..Default::default()
+                    });
                 }
             }
             self.absorb(&mut task, event);
@@ -169,7 +192,8 @@ impl Errand {
     }
 
     /// Follows a task whose stream is gone, by a new stream if the agent gives one and else by polling.
-    async fn rejoin(&self) -> Delivery {
+    /// If it is still in the same pause after `patience`, it did not take the answer, for reason `why`.
+    async fn rejoin(&self, why: String, patience: Duration) -> Delivery {
         let (mut heard_at, mut failures) = (Instant::now(), 0);
         loop {
             let look = async {
@@ -177,13 +201,19 @@ impl Errand {
                 self.agent.client().get(&id).await.map(Some)
             };
             match look.await {
-                Ok(Some(task)) if task.status.state.is_ending() => return Delivery::Ended(Box::new(task)),
+                Ok(Some(task)) if self.pause.as_ref() == Some(&task.status) => {
+                    match heard_at.elapsed() >= patience {
+                        true => return Delivery::NotTaken(self.shown(why)),
+                        false => sleep(POLL_INTERVAL / 5).await,
+                    }
+                }
+                Ok(Some(task)) if task.status.state.is_ending() => return self.ended(task),
                 Ok(Some(task)) => {
                     if self.agent.can_stream()
                         && let Ok(events) = self.agent.client().subscribe(&task.id).await
                         && let Ok(Some(task)) = self.read(events).await
                     {
-                        return Delivery::Ended(Box::new(task));
+                        return self.ended(task);
                     }
                     (heard_at, failures) = (Instant::now(), 0);
                     sleep(POLL_INTERVAL).await;
@@ -206,6 +236,18 @@ impl Errand {
             self.task_id.send_replace(self.agent.client().find(&self.context_id, &self.message_id).await?);
         }
         Ok(self.task_id.borrow().clone())
+    }
+
+    /// What a child says goes to the model and the caller, and it may quote its credentials.
+    fn ended(&self, task: Task) -> Delivery {
+        let credentials = &self.agent.credentials;
+        let redacted = credentials
+            .has_secrets()
+            .then(|| serde_json::from_str(&credentials.redact(json!(task).to_string())));
+        redacted.unwrap_or(Ok(task)).map_or_else(
+            |_| self.lost("its reply cannot be read".into()),
+            |task| Delivery::Ended(Box::new(task)),
+        )
     }
 
     fn lost(&self, why: String) -> Delivery {

@@ -11,8 +11,9 @@ use rmcp::{
         serve_client_with_lifecycle,
     },
     transport::{
-        StreamableHttpClientTransport, common::client_side_sse::ExponentialBackoff,
-        streamable_http_client::StreamableHttpClientTransportConfig,
+        StreamableHttpClientTransport,
+        common::client_side_sse::ExponentialBackoff,
+        streamable_http_client::{StreamableHttpClientTransportConfig, StreamableHttpError},
     },
 };
 use serde_json::{Map, Value, json};
@@ -141,6 +142,7 @@ impl Server {
             Ok(Err(ServiceError::McpError(error))) => Err(error.message.into()),
             Ok(Err(error)) => {
                 self.recheck.notify_one();
+                let unknown = if never_connected(&error) { "the tool did not run" } else { unknown };
                 Err(format!(
                     "the connection to the tool server {name} failed; {unknown}: {}",
                     root_cause(&error)
@@ -158,6 +160,11 @@ impl Server {
         }
         timeout(PATIENCE, state.wait_for(|state| state.session.is_some())).await.ok()?.ok()?.session.clone()
     }
+}
+
+fn never_connected(error: &ServiceError) -> bool {
+    let ServiceError::TransportSend(failure) = error else { return false };
+    matches!(failure.error.downcast_ref(), Some(StreamableHttpError::<reqwest::Error>::Client(cause)) if cause.is_connect())
 }
 
 /// Models here read only text, so other content is named and left out.

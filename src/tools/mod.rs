@@ -57,6 +57,8 @@ pub enum Tool {
 /// One bundle's tools.
 pub struct Toolbox {
     servers: Vec<(McpServer, Arc<Server>)>,
+    /// All of the bundle's entries. One whose Secret is missing still guards its tools.
+    guards: Vec<McpServer>,
     agents: Vec<Arc<Agent>>,
     asks_user: bool,
     secret_problem: Option<Problem>,
@@ -79,10 +81,11 @@ impl Toolbox {
 
         let mut servers = Vec::new();
         for spec in &bundle.servers {
-            let old = previous
-                .iter()
-                .flat_map(|old| &old.servers)
-                .find(|(old, _)| old.name == spec.name && old.remote.url == spec.remote.url);
+            let old = previous.iter().flat_map(|old| &old.servers).find(|(old, _)| {
+                old.name == spec.name
+                    && old.remote.url == spec.remote.url
+                    && old.tool_names == spec.tool_names
+            });
             let old = old.map(|(_, server)| server);
             let server = Server::start(spec, secrets, old, &changes).map_err(&mut note).ok().or(old.cloned());
             servers.extend(server.map(|server| (spec.clone(), server)));
@@ -100,7 +103,15 @@ impl Toolbox {
                     .or(old.cloned()),
             );
         }
-        Self { servers, agents, asks_user: bundle.ask_user, secret_problem, changes, offer: Mutex::default() }
+        Self {
+            servers,
+            guards: bundle.servers.clone(),
+            agents,
+            asks_user: bundle.ask_user,
+            secret_problem,
+            changes,
+            offer: Mutex::default(),
+        }
     }
 
     /// Fires when `problem` may have changed, in this toolbox or one that succeeds it.
@@ -155,16 +166,17 @@ impl Toolbox {
                 self.agents.iter().find(|agent| agent.target() == *target).cloned().map(Tool::Agent)
             }
             Target::Mcp { server: name, url, tool } => {
-                let entries =
-                    || self.servers.iter().filter(|(spec, _)| spec.name == *name && spec.remote.url == *url);
-                let (_, server) = entries().find(|(spec, _)| allows(spec, tool))?;
+                let is_this = |spec: &McpServer| spec.name == *name && spec.remote.url == *url;
+                let (_, server) =
+                    self.servers.iter().find(|(spec, _)| is_this(spec) && allows(spec, tool))?;
                 // If a guarded tool is missing, it may be there under a new name.
                 let may_be_renamed = |spec: &McpServer| {
                     spec.tool_names.is_empty()
                         && spec.require_approval.iter().any(|name| !server.has_tool(name))
                 };
-                let needs_approval =
-                    entries().any(|(spec, _)| spec.require_approval.contains(tool) || may_be_renamed(spec));
+                let needs_approval = self.guards.iter().any(|spec| {
+                    is_this(spec) && (spec.require_approval.contains(tool) || may_be_renamed(spec))
+                });
                 Some(Tool::Mcp { server: server.clone(), tool: tool.clone(), needs_approval })
             }
         }

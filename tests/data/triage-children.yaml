@@ -1,11 +1,11 @@
 ---
 apiVersion: v1
 data:
-  bundle.json: "{\"access\":{\"namespaces\":[\"oncall\"],\"serviceAccounts\":[{\"name\":\"portal\",\"namespace\":\"web\"}]},\"admin\":\"system:serviceaccount:default:triage\",\"askUser\":false,\"budget\":{},\"card\":{\"capabilities\":{\"extensions\":[{\"description\":\"The status update that ends a turn carries the task's own token usage.\",\"required\":false,\"uri\":\"https://kagent.dev/extensions/usage/v1\"},{\"description\":\"A request may carry a budget, and each ending says what the task and its delegations incurred.\",\"required\":false,\"uri\":\"https://a2a-protocol.org/extensions/budget/v1\"},{\"description\":\"A task may pause for an approval or an answer.\",\"required\":false,\"uri\":\"https://kagent.dev/extensions/hitl/v1\"}],\"pushNotifications\":false,\"streaming\":true},\"defaultInputModes\":[\"text/plain\"],\"defaultOutputModes\":[\"text/plain\"],\"description\":\"Explains why a workload is failing.\",\"name\":\"triage\",\"securityRequirements\":[{\"schemes\":{\"serviceAccount\":{\"list\":[]}}}],\"securitySchemes\":{\"serviceAccount\":{\"httpAuthSecurityScheme\":{\"bearerFormat\":\"JWT\",\"description\":\"A Kubernetes ServiceAccount token for the audience cardinal.dev/default/triage.\",\"scheme\":\"bearer\"}}},\"skills\":[{\"description\":\"Explains a failing pod from its events and logs.\",\"id\":\"diagnose\",\"name\":\"Diagnose\",\"tags\":[\"kubernetes\"]}],\"supportedInterfaces\":[{\"protocolBinding\":\"JSONRPC\",\"protocolVersion\":\"1.0\",\"url\":\"http://triage.default.svc:8080\"}],\"version\":\"1.2.0\"},\"controller\":\"system:serviceaccount:cardinal-system:cardinal\",\"delegates\":[],\"model\":{\"apiKeySecretRef\":{\"key\":\"api-key\",\"name\":\"anthropic\"},\"idleTimeout\":\"5m\",\"maxRetries\":2,\"maxTokens\":8192,\"model\":\"claude-sonnet-4-5\",\"pricing\":{\"cacheWritePerMillion\":\"3.75\",\"cachedInputPerMillion\":\"0.3\",\"currency\":\"USD\",\"inputPerMillion\":\"3\",\"outputPerMillion\":\"15\"},\"provider\":\"Anthropic\",\"timeout\":\"15m\"},\"name\":\"triage\",\"namespace\":\"default\",\"servers\":[],\"suspend\":false,\"systemMessage\":\"You are an SRE. Name the most likely cause first, then how to confirm it.\",\"toolResultBytes\":65536}"
+  bundle.json: "{\"access\":{\"namespaces\":[\"oncall\"],\"serviceAccounts\":[{\"name\":\"portal\",\"namespace\":\"web\"}]},\"admin\":\"system:serviceaccount:default:triage\",\"askUser\":false,\"budget\":{},\"cards\":{\"inside\":{\"capabilities\":{\"extensions\":[{\"description\":\"The status update that ends a turn carries the task's own token usage.\",\"required\":false,\"uri\":\"https://kagent.dev/extensions/usage/v1\"},{\"description\":\"A request may carry a budget, and each ending says what the task and its delegations incurred.\",\"required\":false,\"uri\":\"https://a2a-protocol.org/extensions/budget/v1\"},{\"description\":\"A task may pause for an approval or an answer.\",\"required\":false,\"uri\":\"https://kagent.dev/extensions/hitl/v1\"}],\"pushNotifications\":false,\"streaming\":true},\"defaultInputModes\":[\"text/plain\",\"application/json\",\"image/png\",\"image/jpeg\",\"image/gif\",\"image/webp\",\"application/pdf\"],\"defaultOutputModes\":[\"text/plain\"],\"description\":\"Explains why a workload is failing.\",\"name\":\"triage\",\"preferredTransport\":\"JSONRPC\",\"protocolVersion\":\"0.3.0\",\"security\":[{\"serviceAccount\":[]}],\"securityRequirements\":[{\"schemes\":{\"serviceAccount\":{\"list\":[]}}}],\"securitySchemes\":{\"serviceAccount\":{\"bearerFormat\":\"JWT\",\"description\":\"A Kubernetes ServiceAccount token for the audience cardinal.dev/default/triage.\",\"httpAuthSecurityScheme\":{\"bearerFormat\":\"JWT\",\"description\":\"A Kubernetes ServiceAccount token for the audience cardinal.dev/default/triage.\",\"scheme\":\"bearer\"},\"scheme\":\"bearer\",\"type\":\"http\"}},\"skills\":[{\"description\":\"Explains a failing pod from its events and logs.\",\"id\":\"diagnose\",\"name\":\"Diagnose\",\"tags\":[\"kubernetes\"]}],\"supportedInterfaces\":[{\"protocolBinding\":\"JSONRPC\",\"protocolVersion\":\"1.0\",\"url\":\"http://triage.default.svc:8080\"},{\"protocolBinding\":\"HTTP+JSON\",\"protocolVersion\":\"1.0\",\"url\":\"http://triage.default.svc:8080\"},{\"protocolBinding\":\"GRPC\",\"protocolVersion\":\"1.0\",\"url\":\"triage.default.svc:8080\"},{\"protocolBinding\":\"JSONRPC\",\"protocolVersion\":\"0.3\",\"url\":\"http://triage.default.svc:8080\"}],\"url\":\"http://triage.default.svc:8080\",\"version\":\"1.2.0\"},\"pathPrefix\":\"\",\"public\":null},\"controller\":\"system:serviceaccount:cardinal-system:cardinal\",\"delegates\":[],\"fallbackModels\":[],\"model\":{\"apiKeySecretRef\":{\"key\":\"api-key\",\"name\":\"anthropic\"},\"idleTimeout\":\"5m\",\"maxRetries\":2,\"maxTokens\":8192,\"model\":\"claude-sonnet-4-5\",\"pricing\":{\"cacheWritePerMillion\":\"3.75\",\"cachedInputPerMillion\":\"0.3\",\"currency\":\"USD\",\"inputPerMillion\":\"3\",\"outputPerMillion\":\"15\"},\"provider\":\"Anthropic\",\"timeout\":\"15m\"},\"name\":\"triage\",\"namespace\":\"default\",\"outputSchema\":null,\"pushNotifications\":null,\"servers\":[],\"suspend\":false,\"systemMessage\":\"You are an SRE. Name the most likely cause first, then how to confirm it.\",\"toolResultBytes\":65536}"
 kind: ConfigMap
 metadata:
   annotations:
-    cardinal.dev/fingerprint: 97735f66ef6886db7a93740d
+    cardinal.dev/fingerprint: f09ba3f07c72389ab4dfc753
   labels:
     app.kubernetes.io/managed-by: cardinal
     cardinal.dev/agent: triage
@@ -141,7 +141,7 @@ apiVersion: v1
 kind: Service
 metadata:
   annotations:
-    cardinal.dev/fingerprint: c640d20c634a0b1bec277aa2
+    cardinal.dev/fingerprint: 838ae79c7c3787fcb1ddca3f
   labels:
     app.kubernetes.io/managed-by: cardinal
     cardinal.dev/agent: triage
@@ -149,8 +149,7 @@ metadata:
   namespace: default
 spec:
   ports:
-  - appProtocol: http
-    name: http
+  - name: a2a
     port: 8080
     protocol: TCP
     targetPort: http

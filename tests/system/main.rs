@@ -3,11 +3,15 @@
 
 mod agentic;
 mod auth;
+mod bindings;
 mod cli;
+mod clients;
 mod cluster;
 mod endings;
 mod generated;
 mod protocol;
+mod providers;
+mod push;
 mod reload;
 mod storage;
 mod support;

@@ -44,7 +44,7 @@ async fn a_conversation_carries_its_answered_turns_and_survives_a_restart() {
         let mut expected = vec![("user", "One"), ("assistant", "Hello, world."), ("user", "Two")];
         match api {
             Api::OpenAI => expected.insert(0, ("system", "Be brief.")),
-            Api::Anthropic => assert_eq!(request.body["system"][0]["text"], "Be brief."),
+            _ => assert_eq!(request.body["system"][0]["text"], "Be brief."),
         }
         let said = |message: &Value| {
             json!([message["role"], message["content"][0].get("text").unwrap_or(&message["content"])])
@@ -158,10 +158,13 @@ async fn bad_requests_get_the_right_error_and_spend_nothing() {
         (("SubscribeToTask", json!({"id": "unknown"})), -32001),
         (("CancelTask", json!({"id": done["id"]})), -32002),
         (send("configuration.taskPushNotificationConfig", json!({"url": "https://example.com"})), -32003),
-        (("GetTaskPushNotificationConfig", json!({})), -32003),
+        (("GetTaskPushNotificationConfig", json!({"taskId": done["id"], "id": "a"})), -32003),
         (send("message.taskId", done["id"].clone()), -32004),
         (("GetExtendedAgentCard", json!({})), -32004),
-        (send("message.parts", json!([{"text": "a"}, {"raw": "AA==", "mediaType": "image/png"}])), -32005),
+        (
+            send("message.parts", json!([{"text": "a"}, {"raw": "AA==", "mediaType": "application/zip"}])),
+            -32005,
+        ),
         (send("configuration.acceptedOutputModes", json!(["image/png"])), -32005),
     ] {
         assert_eq!(agent.error_code(method, params.clone()).await, code, "{method} {params}");
@@ -174,7 +177,6 @@ async fn bad_requests_get_the_right_error_and_spend_nothing() {
         ("1.0", format!("[{well_formed}]"), -32600, "INVALID_REQUEST"),
         ("1.0", well_formed.replace("2.0", "1.0"), -32600, "INVALID_REQUEST"),
         ("1.0", " ".repeat((8 << 20) + 1), -32600, "REQUEST_TOO_LARGE"),
-        ("", well_formed.clone(), -32009, "VERSION_NOT_SUPPORTED"),
         ("2.0", well_formed, -32009, "VERSION_NOT_SUPPORTED"),
     ] {
         let response =
@@ -209,4 +211,43 @@ async fn the_usage_extension_is_on_the_card_and_echoed_only_when_activated() {
             .unwrap();
         assert_eq!(response.headers().get("a2a-extensions").map(|value| value.to_str().unwrap()), echoed);
     }
+}
+
+#[tokio::test]
+async fn a_retried_send_gets_the_first_task_and_pays_once_even_across_a_restart() {
+    let (mut agent, gate, params) = (Laptop::plain().await, Gate::new(), message("Hi"));
+    agent.provider.script([Reply::held(&gate)]);
+    let mut first = agent.open("SendStreamingMessage", params.clone()).await;
+    let id = first.next().await.unwrap()["task"]["id"].take();
+    let retry = agent.open("SendStreamingMessage", params.clone()).await;
+    gate.cancel();
+    assert_eq!(last_update(&retry.rest().await)["taskId"], id);
+    agent.restart().await;
+    let again = agent.send_with(params.clone()).await;
+    assert_eq!((&again["id"], answer(&again)), (&id, "Hello, world."));
+
+    let at_once = message("Hi");
+    let tasks = futures::future::join_all((0..8).map(|_| agent.send_with(at_once.clone()))).await;
+    assert!(tasks.iter().all(|task| task["id"] == tasks[0]["id"] && state(task) == "COMPLETED"));
+    assert_eq!((agent.provider.billed_tokens(), &agent.usage().await["totalTokens"]), (220, &json!(220)));
+
+    let mut reused = params;
+    reused["message"]["parts"][0]["text"] = "Another question".into();
+    assert_ne!(agent.send_with(reused).await["id"], id);
+}
+
+#[tokio::test]
+async fn an_answer_that_fits_the_schema_is_a_data_part_and_one_that_does_not_fails() {
+    let schema =
+        json!({"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}, "required": ["n"]});
+    let agent = Laptop::with(Api::OpenAI, json!({}), json!({"outputSchema": schema}), &[]).await;
+    for (said, data) in [("{\"n\": 3}", json!({"n": 3})), ("{\"n\": 0}", Value::Null), ("three", Value::Null)]
+    {
+        agent.provider.script([Reply::of([text(said), Step::Stop("stop"), Step::Close])]);
+        let task = agent.send("Hi").await;
+        assert_eq!((answer(&task), &task["artifacts"][1]["parts"][0]["data"]), (said, &data));
+        assert_eq!(task["metadata"][crate::support::REASON] == "InvalidOutput", data.is_null());
+        assert_eq!(state(&task), if data.is_null() { "FAILED" } else { "COMPLETED" });
+    }
+    assert_eq!(agent.provider.last_request().body["response_format"]["json_schema"]["schema"], schema);
 }

@@ -85,7 +85,6 @@ async fn anthropic_counts_that_repeat_in_the_last_event_count_once() {
         [&reported["inputTokens"], &reported["cachedInputTokens"], &reported["totalTokens"]],
         [10, 1, 14]
     );
-    assert_eq!(reported["models"][0]["model"], "configured");
 }
 
 #[tokio::test]

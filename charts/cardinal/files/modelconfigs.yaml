@@ -35,10 +35,16 @@ spec:
           spec:
             description: Which model to call, how to reach it and what it costs.
             properties:
+              apiFormat:
+                description: Which of OpenAI's two APIs to use. Defaults to `ChatCompletions`.
+                enum:
+                - ChatCompletions
+                - Responses
+                type: string
               apiKeySecretRef:
                 description: >-
                   The API key, in a Secret of this namespace. Leave it out for a server that
-                  needs none.
+                  needs none, or to use a cloud's workload identity.
                 properties:
                   key:
                     description: The key in the Secret's data.
@@ -55,6 +61,15 @@ spec:
                 - key
                 - name
                 type: object
+              azure:
+                description: Settings for AzureOpenAI, whose `baseUrl` is the resource's endpoint.
+                properties:
+                  apiVersion:
+                    description: A dated API version, such as `2024-10-21`, in place of the v1 API.
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                type: object
               baseUrl:
                 description: "Where the API is, as the vendor's own SDK takes it: OpenAI's ends in `/v1` and Anthropic's does not. Defaults to the vendor's public API."
                 maxLength: 2048
@@ -62,6 +77,78 @@ spec:
                 x-kubernetes-validations:
                 - message: must be an http or https URL with no credentials or fragment
                   rule: self.matches('^https?://[^/?#@ ]+([/?][^# ]*)?$') && isURL(self)
+              bedrock:
+                description: Settings for Bedrock.
+                properties:
+                  accessKeyIdSecretRef:
+                    description: >-
+                      An access key's id. Without it or an API key, the pod's workload identity is
+                      used.
+                    properties:
+                      key:
+                        description: The key in the Secret's data.
+                        maxLength: 253
+                        pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                        type: string
+                      name:
+                        description: The Secret's name.
+                        example: my-name
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  region:
+                    description: The AWS region, such as `us-east-1`.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                  secretAccessKeySecretRef:
+                    description: The access key's secret.
+                    properties:
+                      key:
+                        description: The key in the Secret's data.
+                        maxLength: 253
+                        pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                        type: string
+                      name:
+                        description: The Secret's name.
+                        example: my-name
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  sessionTokenSecretRef:
+                    description: The session token of a temporary access key.
+                    properties:
+                      key:
+                        description: The key in the Secret's data.
+                        maxLength: 253
+                        pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                        type: string
+                      name:
+                        description: The Secret's name.
+                        example: my-name
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                required:
+                - region
+                type: object
+                x-kubernetes-validations:
+                - message: an access key needs both accessKeyIdSecretRef and secretAccessKeySecretRef
+                  rule: >-
+                    has(self.accessKeyIdSecretRef) == has(self.secretAccessKeySecretRef) &&
+                    (has(self.accessKeyIdSecretRef) || !has(self.sessionTokenSecretRef))
               caSecretRef:
                 description: >-
                   A PEM bundle of private certificate authorities, in a Secret of this namespace.
@@ -82,11 +169,17 @@ spec:
                 - key
                 - name
                 type: object
+              cacheLifetime:
+                description: How long Claude keeps a cached prompt. Defaults to `5m`.
+                enum:
+                - 5m
+                - 1h
+                type: string
               contextWindow:
                 description: >-
                   The model's context window, in tokens. Old turns and tool results are left out
                   to stay inside it. Without it, that happens once the provider refuses a request
-                  as too long. Set it for Ollama, which drops history in silence.
+                  as too long. At Ollama it also sets the window.
                 example: 512
                 maxLength: 18
                 pattern: ^[0-9]+$
@@ -171,7 +264,7 @@ spec:
                 - message: must be a whole number from 1 to 10000000
                   rule: int(self) >= 1 && int(self) <= 10000000
               model:
-                description: The model's name, as the provider knows it.
+                description: The model's name, as the provider knows it. At Azure, the deployment's name.
                 maxLength: 256
                 minLength: 1
                 type: string
@@ -235,6 +328,21 @@ spec:
                       - false
                     pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
                     x-kubernetes-preserve-unknown-fields: true
+                  longCacheWritePerMillion:
+                    description: "The same for the provider's longer cache lifetime: an hour for Claude, 12 hours at OpenAI. Defaults to the price of a cache write."
+                    example: "0.5"
+                    maxItems: 0
+                    maxProperties: 0
+                    maximum: 999999999999.0
+                    minItems: 1
+                    minProperties: 1
+                    minimum: 0.0
+                    not:
+                      enum:
+                      - true
+                      - false
+                    pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                    x-kubernetes-preserve-unknown-fields: true
                   outputPerMillion:
                     description: "The price of a million output or reasoning tokens: a decimal, quoted or not."
                     example: "0.5"
@@ -250,6 +358,113 @@ spec:
                       - false
                     pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
                     x-kubernetes-preserve-unknown-fields: true
+                  tiers:
+                    description: >-
+                      Prices for long contexts. The highest tier that a call's input is above prices
+                      all of the call.
+                    items:
+                      properties:
+                        aboveInputTokens:
+                          description: The tier is for calls with more input tokens than this, cached ones included.
+                          example: 200000
+                          maxItems: 0
+                          maxProperties: 0
+                          maximum: 999999999999.0
+                          minItems: 1
+                          minProperties: 1
+                          minimum: 0.0
+                          not:
+                            enum:
+                            - true
+                            - false
+                          pattern: ^[0-9]{1,12}$
+                          x-kubernetes-preserve-unknown-fields: true
+                        cacheWritePerMillion:
+                          description: >-
+                            The price of a million input tokens written to the cache. Defaults to the input
+                            price.
+                          example: "0.5"
+                          maxItems: 0
+                          maxProperties: 0
+                          maximum: 999999999999.0
+                          minItems: 1
+                          minProperties: 1
+                          minimum: 0.0
+                          not:
+                            enum:
+                            - true
+                            - false
+                          pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                          x-kubernetes-preserve-unknown-fields: true
+                        cachedInputPerMillion:
+                          description: >-
+                            The price of a million input tokens read from the cache. Defaults to the input
+                            price.
+                          example: "0.5"
+                          maxItems: 0
+                          maxProperties: 0
+                          maximum: 999999999999.0
+                          minItems: 1
+                          minProperties: 1
+                          minimum: 0.0
+                          not:
+                            enum:
+                            - true
+                            - false
+                          pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                          x-kubernetes-preserve-unknown-fields: true
+                        inputPerMillion:
+                          description: "The price of a million input tokens: a decimal, quoted or not."
+                          example: "0.5"
+                          maxItems: 0
+                          maxProperties: 0
+                          maximum: 999999999999.0
+                          minItems: 1
+                          minProperties: 1
+                          minimum: 0.0
+                          not:
+                            enum:
+                            - true
+                            - false
+                          pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                          x-kubernetes-preserve-unknown-fields: true
+                        longCacheWritePerMillion:
+                          description: "The same for the provider's longer cache lifetime: an hour for Claude, 12 hours at OpenAI. Defaults to the price of a cache write."
+                          example: "0.5"
+                          maxItems: 0
+                          maxProperties: 0
+                          maximum: 999999999999.0
+                          minItems: 1
+                          minProperties: 1
+                          minimum: 0.0
+                          not:
+                            enum:
+                            - true
+                            - false
+                          pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                          x-kubernetes-preserve-unknown-fields: true
+                        outputPerMillion:
+                          description: "The price of a million output or reasoning tokens: a decimal, quoted or not."
+                          example: "0.5"
+                          maxItems: 0
+                          maxProperties: 0
+                          maximum: 999999999999.0
+                          minItems: 1
+                          minProperties: 1
+                          minimum: 0.0
+                          not:
+                            enum:
+                            - true
+                            - false
+                          pattern: ^([0-9]{1,12}(\.[0-9]{1,15})?|\.[0-9]{1,15})$
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - aboveInputTokens
+                      - inputPerMillion
+                      - outputPerMillion
+                      type: object
+                    maxItems: 8
+                    type: array
                 required:
                 - inputPerMillion
                 - outputPerMillion
@@ -262,12 +477,52 @@ spec:
                 type: boolean
               provider:
                 description: >-
-                  The API to speak. `OpenAI` is Chat Completions, which Ollama, vLLM, llama.cpp,
-                  OpenRouter and most gateways also serve.
+                  Whose API to speak. `OpenAI` also covers vLLM, llama.cpp, OpenRouter and most
+                  gateways. `VertexAI` serves Claude if the model's name has `claude` in it, and
+                  otherwise Gemini.
                 enum:
                 - OpenAI
+                - AzureOpenAI
                 - Anthropic
+                - Gemini
+                - VertexAI
+                - Bedrock
+                - Ollama
                 type: string
+              reasoning:
+                description: How much the model thinks. Defaults to the provider's own.
+                properties:
+                  budgetTokens:
+                    description: >-
+                      How many tokens to think for, at Anthropic, Gemini, Vertex AI and Bedrock.
+                      Claude's least is 1024.
+                    example: 1
+                    maxLength: 18
+                    pattern: ^[0-9]+$
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number from 1 to 10000000
+                      rule: int(self) >= 1 && int(self) <= 10000000
+                  effort:
+                    description: How hard to think; `none` turns thinking off. Each model takes only some levels.
+                    enum:
+                    - none
+                    - minimal
+                    - low
+                    - medium
+                    - high
+                    - xhigh
+                    - max
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of effort and budgetTokens
+                  rule: has(self.effort) != has(self.budgetTokens)
+              tagRequests:
+                description: >-
+                  Sends the agent, task and call as `X-Cardinal-*` headers and as LiteLLM's spend
+                  metadata, so that a gateway's log can be matched with the ledger.
+                type: boolean
               temperature:
                 description: The sampling temperature, from 0 to 2. Defaults to the provider's own.
                 example: "0.5"
@@ -311,10 +566,62 @@ spec:
                   - false
                 pattern: ^(0|0?\.[0-9]{1,15}|1(\.0{1,15})?)$
                 x-kubernetes-preserve-unknown-fields: true
+              vertexAI:
+                description: Settings for VertexAI.
+                properties:
+                  credentialsSecretRef:
+                    description: >-
+                      A service account's JSON key, in a Secret of this namespace. Without it or an
+                      API key, the pod's workload identity is used.
+                    properties:
+                      key:
+                        description: The key in the Secret's data.
+                        maxLength: 253
+                        pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                        type: string
+                      name:
+                        description: The Secret's name.
+                        example: my-name
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  location:
+                    description: A region such as `us-east5`, or `global`.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                  project:
+                    description: The Google Cloud project's id.
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                required:
+                - location
+                - project
+                type: object
             required:
             - model
             - provider
             type: object
+            x-kubernetes-validations:
+            - message: bedrock is required for the provider Bedrock, and is for no other
+              rule: has(self.bedrock) == (self.provider == 'Bedrock')
+            - message: vertexAI is required for the provider VertexAI, and is for no other
+              rule: has(self.vertexAI) == (self.provider == 'VertexAI')
+            - message: AzureOpenAI needs baseUrl, and azure is for no other provider
+              rule: "self.provider == 'AzureOpenAI' ? has(self.baseUrl) : !has(self.azure)"
+            - message: apiFormat is only for OpenAI and AzureOpenAI
+              rule: "!has(self.apiFormat) || self.provider in ['OpenAI', 'AzureOpenAI']"
+            - message: the Responses API needs maxTokens of 16 or more
+              rule: "!has(self.apiFormat) || self.apiFormat != 'Responses' || !has(self.maxTokens) || int(self.maxTokens) >= 16"
+            - message: this provider takes reasoning.effort, and not reasoning.budgetTokens
+              rule: "!has(self.reasoning) || !has(self.reasoning.budgetTokens) || !(self.provider in ['OpenAI', 'AzureOpenAI', 'Ollama'])"
+            - message: cacheLifetime is only for Anthropic, Bedrock, and Claude at VertexAI
+              rule: "!has(self.cacheLifetime) || self.provider in ['Anthropic', 'Bedrock'] || (self.provider == 'VertexAI' && self.model.startsWith('claude'))"
         required:
         - spec
         title: ModelConfig

@@ -32,6 +32,7 @@ spec:
       securityContext:
         runAsUser: 65532
         runAsGroup: 65532
+        fsGroup: 65532
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
       containers:
@@ -51,6 +52,9 @@ spec:
             {{- with .Values.prices }}
             - {{ toJson . | printf "--prices=%s" | quote }}
             {{- end }}
+            {{- if .Values.cardSigning.secretName }}
+            - --card-signing-key=/etc/cardinal/signing/key.pem
+            {{- end }}
             - --log-level={{ $controller.logLevel }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
@@ -65,3 +69,12 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           terminationMessagePolicy: FallbackToLogsOnError
+          {{- with .Values.cardSigning.secretName }}
+          volumeMounts:
+            - {name: signing, mountPath: /etc/cardinal/signing, readOnly: true}
+      volumes:
+        - name: signing
+          secret:
+            secretName: {{ . | quote }}
+            items: [{key: {{ $.Values.cardSigning.key | quote }}, path: key.pem}]
+          {{- end }}

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod ledger;
 mod open;
+mod pushes;
 mod tasks;
 mod writer;
 
@@ -19,9 +20,11 @@ use rusqlite::{
 use serde::{Serialize, de::DeserializeOwned};
 use writer::Writer;
 
-use super::{Claim, Cursor, Ending, Result, Saved, Sequel, Step, Store, StoredTask, TaskFilter};
+use super::{
+    Claim, Cursor, DuePush, Ending, PushTarget, Result, Saved, Sequel, Step, Store, StoredTask, TaskFilter,
+};
 use crate::{
-    a2a::Task,
+    a2a::{PushConfig, Task},
     accounting::{Meters, Reservation, Shortfall, Totals},
     conversation::Message,
 };
@@ -57,13 +60,14 @@ impl Store for Sqlite {
     }
 
     async fn advance(&self, step: Step) -> Result<Option<std::result::Result<Reservation, Shortfall>>> {
-        let (owner, Step { task_id, claim, checkpoint, settled, plan }) = (self.owner.clone(), step);
+        let (owner, Step { task_id, claim, push, checkpoint, settled, plan }) = (self.owner.clone(), step);
         let advance = move |db: &_| {
             match claim {
-                Some(Claim::New(stored)) => tasks::insert(db, &owner, &stored)?,
+                Some(Claim::New(stored, request)) => tasks::insert(db, &owner, &stored, request.as_deref())?,
                 Some(Claim::Paused(stored, paused_at)) => tasks::resume(db, &owner, &stored.task, paused_at)?,
                 None => tasks::check_owner(db, &owner, &task_id)?,
             }
+            push.map(|target| pushes::put(db, &target)).transpose()?;
             checkpoint.map(|checkpoint| checkpoints::put(db, &task_id, &checkpoint)).transpose()?;
             settled.map(|call| ledger::settle(db, &task_id, &call)).transpose()?;
             plan.map(|plan| ledger::reserve(db, &task_id, &plan)).transpose()
@@ -81,6 +85,7 @@ impl Store for Sqlite {
                 Sequel::Over { transcript, .. } => tasks::release(db, &owner, task, Some(transcript))
                     .and_then(|()| checkpoints::delete(db, &task.id))?,
             }
+            pushes::make_due(db, &task.id)?;
             ledger::book(db, ending)
         };
         self.writer.run(end).await
@@ -115,6 +120,28 @@ impl Store for Sqlite {
         limit: usize,
     ) -> Result<(Vec<Task>, u64)> {
         self.writer.run(move |db| tasks::list(db, filter, cursor, limit)).await
+    }
+
+    async fn put_push(&self, target: PushTarget) -> Result<()> {
+        self.writer.run(move |db| pushes::put(db, &target)).await
+    }
+
+    async fn pushes(&self, task_id: &str) -> Result<Vec<PushConfig>> {
+        let task_id = task_id.to_owned();
+        self.writer.run(move |db| pushes::list(db, &task_id)).await
+    }
+
+    async fn delete_push(&self, task_id: &str, id: &str) -> Result<()> {
+        let (task_id, id) = (task_id.to_owned(), id.to_owned());
+        self.writer.run(move |db| pushes::delete(db, &task_id, &id)).await
+    }
+
+    async fn take_due_pushes(&self, now: Timestamp, until: Timestamp, limit: usize) -> Result<Vec<DuePush>> {
+        self.writer.run(move |db| pushes::take_due(db, now, until, limit)).await
+    }
+
+    async fn finish_push(&self, due: DuePush, retry_at: Option<Timestamp>) -> Result<()> {
+        self.writer.run(move |db| pushes::finish(db, &due, retry_at)).await
     }
 
     async fn books(&self) -> Result<(Totals, Meters)> {

@@ -13,12 +13,15 @@ CREATE TABLE tasks (
     changed_us INTEGER NOT NULL,
     -- The runtime that is working on the task, if any.
     owner      TEXT,
+    -- Recognises a send that is repeated.
+    request    TEXT,
     transcript TEXT,
     task       TEXT NOT NULL
 ) STRICT;
 CREATE INDEX tasks_by_context ON tasks (context_id);
 CREATE INDEX tasks_by_time ON tasks (changed_us, id);
 CREATE INDEX tasks_by_caller ON tasks (caller, changed_us, id);
+CREATE UNIQUE INDEX tasks_by_request ON tasks (request) WHERE request IS NOT NULL;
 CREATE INDEX tasks_owned ON tasks (owner) WHERE owner IS NOT NULL;
 
 -- Checkpoints of the tasks that are working or paused.
@@ -32,6 +35,17 @@ CREATE TABLE work_messages (
     messages TEXT NOT NULL
 ) STRICT;
 CREATE INDEX work_messages_by_task ON work_messages (task_id);
+
+CREATE TABLE pushes (
+    task_id  TEXT NOT NULL,
+    id       TEXT NOT NULL,
+    endings  INTEGER NOT NULL,
+    attempts INTEGER NOT NULL,
+    due_us   INTEGER,
+    target   TEXT NOT NULL,
+    PRIMARY KEY (task_id, id)
+) STRICT;
+CREATE INDEX pushes_due ON pushes (due_us) WHERE due_us IS NOT NULL;
 
 -- The ledger.
 CREATE TABLE calls (

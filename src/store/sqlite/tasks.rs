@@ -7,16 +7,38 @@ use super::{Json, Micros};
 use crate::{
     a2a::{Task, TaskState},
     conversation::Message,
-    store::{Cursor, Result, StoreError, StoredTask, TaskFilter},
+    store::{CONVERSATION_BYTES_MAX, Cursor, Result, StoreError, StoredTask, TaskFilter},
 };
 
-pub(super) fn insert(db: &Connection, owner: &str, StoredTask { caller, task }: &StoredTask) -> Result<()> {
+pub(super) fn insert(
+    db: &Connection,
+    owner: &str,
+    StoredTask { caller, task }: &StoredTask,
+    request: Option<&str>,
+) -> Result<()> {
     check_conversation(db, caller, &task.context_id)?;
+    if let Some(first) = db
+        .prepare_cached("SELECT id FROM tasks WHERE request = ?1")?
+        .query_row([request], |row| row.get(0))
+        .optional()?
+    {
+        return Err(StoreError::Repeated(first));
+    }
     let status = &task.status;
     db.prepare_cached(
-        "INSERT INTO tasks (id, context_id, caller, state, changed_us, owner, task) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)",
+        "INSERT INTO tasks (id, context_id, caller, state, changed_us, owner, request, task)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
     )?
-    .execute((&task.id, &task.context_id, caller, status.state.as_str(), Micros(status.timestamp), owner, Json(task)))?;
+    .execute((
+        &task.id,
+        &task.context_id,
+        caller,
+        status.state.as_str(),
+        Micros(status.timestamp),
+        owner,
+        request,
+        Json(task),
+    ))?;
     Ok(())
 }
 
@@ -52,6 +74,10 @@ pub(super) fn release(
     transcript: Option<&[Message]>,
 ) -> Result<()> {
     let status = &task.status;
+    // A rejected task spent nothing, so the same request may try again.
+    if status.state == TaskState::Rejected {
+        db.prepare_cached("UPDATE tasks SET request = NULL WHERE id = ?1")?.execute([&task.id])?;
+    }
     let changed = db
         .prepare_cached(
             "UPDATE tasks SET state = ?3, changed_us = ?4, owner = NULL, transcript = ?5, task = ?6
@@ -85,13 +111,16 @@ pub(super) fn get(db: &Connection, id: &str) -> Result<Option<StoredTask>> {
 pub(super) fn conversation(db: &Connection, caller: &str, context_id: &str) -> Result<Vec<Message>> {
     check_conversation(db, caller, context_id)?;
     let mut select = db.prepare_cached(
-        "SELECT transcript FROM tasks WHERE context_id = ?1 AND transcript IS NOT NULL ORDER BY seq",
+        "SELECT transcript FROM tasks WHERE context_id = ?1 AND transcript IS NOT NULL ORDER BY seq DESC",
     )?;
-    let mut messages = Vec::new();
-    for transcript in select.query_map([context_id], |row| row.get::<_, Json<Vec<Message>>>(0))? {
-        messages.extend(transcript?.0);
+    let (mut rows, mut turns, mut bytes) = (select.query([context_id])?, Vec::new(), 0);
+    while bytes < CONVERSATION_BYTES_MAX
+        && let Some(row) = rows.next()?
+    {
+        bytes += row.get_ref(0)?.as_bytes().map_or(0, <[u8]>::len);
+        turns.push(row.get::<_, Json<Vec<Message>>>(0)?.0);
     }
-    Ok(messages)
+    Ok(turns.into_iter().rev().flatten().collect())
 }
 
 pub(super) fn list(

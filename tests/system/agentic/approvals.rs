@@ -195,3 +195,33 @@ async fn chat_shows_a_request_and_takes_the_answer_now_or_later() {
     );
     assert_eq!(last_result(&agent.provider)["answers"][0]["answer"], json!(["b"]));
 }
+
+#[tokio::test]
+async fn a_parent_goes_on_when_its_paused_child_was_answered_or_canceled_elsewhere() {
+    for (is_canceled, ran) in [(false, 1), (true, 0)] {
+        let (child, server) = guarded(Api::OpenAI).await;
+        let (parent, _relay) = parent_of(&child, json!({})).await;
+        parent.provider.script([Reply::calls(&[("child", json!({"request": "Clean up"}))])]);
+        let paused = parent.send("Hi").await;
+        let inner = child.result("ListTasks", json!({})).await["tasks"][0].take();
+        match is_canceled {
+            true => child.result("CancelTask", json!({"id": inner["id"]})).await,
+            false => child.send_with(approve(&inner, true)).await,
+        };
+        let done = parent.send_with(approve(&paused, true)).await;
+        assert_eq!((state(&done), server.ran().len()), ("COMPLETED", ran));
+        let tokens = &done["metadata"][BUDGET]["incurred"]["tokens"];
+        assert_eq!(
+            tokens["input"].as_u64().unwrap() + tokens["output"].as_u64().unwrap(),
+            parent.provider.billed_tokens() + child.provider.billed_tokens()
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_repeated_approval_gets_the_task_and_runs_nothing_again() {
+    let (agent, server) = guarded(Api::OpenAI).await;
+    let approval = approve(&agent.send("Hi").await, true);
+    assert_eq!(agent.send_with(approval.clone()).await, agent.send_with(approval).await);
+    assert_eq!((server.ran().len(), agent.provider.requests().len()), (1, 2));
+}

@@ -129,3 +129,34 @@ async fn a_child_that_asks_in_plain_text_gets_its_answer_in_plain_text() {
     );
     assert_eq!(results(&parent.provider).len(), 1);
 }
+
+#[tokio::test]
+async fn a_child_that_speaks_only_0_3_gets_its_budget_and_reports_its_spend() {
+    let child = Laptop::start(Api::OpenAI, priced()).await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, heard) = (format!("http://{}", listener.local_addr().unwrap()), Heard::default());
+    let card = json!({"description": "Old.", "url": url, "protocolVersion": "0.3.0", "capabilities": {"streaming": true}});
+    let (client, record) = (crate::support::client::Client::clone(&child), heard.clone());
+    let relay = async move |headers: HeaderMap, Json(request): Json<Value>| {
+        record.lock().unwrap().push((headers, request.clone()));
+        let response = client.http.post(&client.url).json(&request).send().await.unwrap();
+        ([("content-type", "text/event-stream")], response.text().await.unwrap())
+    };
+    let router = Router::new()
+        .route("/.well-known/agent-card.json", get(Json(card)))
+        .route("/", axum::routing::post(relay));
+    tokio::spawn(axum::serve(listener, router).into_future());
+    let parent = Laptop::with(
+        Api::OpenAI,
+        priced(),
+        json!({"tools": [{"agent": {"name": "child", "url": url}}]}),
+        &[],
+    )
+    .await;
+    parent.provider.script([Reply::calls(&[("child", json!({"request": "Translate"}))])]);
+    let done = parent.send_with(with_budget()).await;
+    assert_eq!(last_result(&parent.provider)["result"], "Hello, world.");
+    assert_eq!(done["metadata"][BUDGET]["incurred"]["tokens"], json!({"input": 300, "output": 30}));
+    assert_eq!(heard.lock().unwrap()[0].1["method"], "message/stream");
+    assert!(child.provider.last_request().body["max_tokens"].as_u64().unwrap() < 5000);
+}

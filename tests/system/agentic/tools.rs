@@ -237,13 +237,14 @@ async fn a_long_anthropic_loop_asks_for_caching_and_keeps_its_prefix_byte_for_by
     agent.restart().await;
     agent.send_with(follow_up(&task, "More")).await;
 
-    let marker = r#","cache_control":{"type":"ephemeral"}"#;
-    let bodies: Vec<String> = agent.provider.requests().into_iter().map(|request| request.text).collect();
-    assert_eq!(bodies.len(), 22);
-    for pair in bodies.windows(2) {
-        assert_eq!(pair[0].matches(marker).count(), 2);
-        let cached = pair[0].rsplit_once(marker).unwrap().0;
-        assert!(pair[1].starts_with(cached), "{pair:#?}");
+    let marker = r#""cache_control":{"type":"ephemeral"},"#;
+    let requests = agent.provider.requests();
+    assert_eq!(requests.len(), 22);
+    for pair in requests.windows(2) {
+        assert_eq!(pair[0].text.matches(marker).count(), 2);
+        let [earlier, later] = [&pair[0], &pair[1]].map(|request| request.text.replace(marker, ""));
+        let (messages, rest) = earlier.split_once(r#"],"model":"#).unwrap();
+        assert!(later.starts_with(messages) && later.ends_with(rest), "{earlier}\n{later}");
     }
 }
 

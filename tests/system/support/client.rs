@@ -15,7 +15,7 @@ pub struct Client {
 pub struct Stream(Events);
 
 pub fn message(text: &str) -> Value {
-    json!({"message": {"messageId": "m1", "role": "ROLE_USER", "parts": [{"text": text}]}})
+    json!({"message": {"messageId": uuid::Uuid::now_v7().to_string(), "role": "ROLE_USER", "parts": [{"text": text}]}})
 }
 
 pub fn follow_up(task: &Value, text: &str) -> Value {
@@ -30,7 +30,7 @@ pub fn request_of(task: &Value) -> &Value {
 }
 
 pub fn reply(task: &Value, response: Value) -> Value {
-    json!({"message": {"messageId": "m2", "role": "ROLE_USER", "taskId": task["id"], "metadata": {super::HITL: response}}})
+    json!({"message": {"messageId": uuid::Uuid::now_v7().to_string(), "role": "ROLE_USER", "taskId": task["id"], "metadata": {super::HITL: response}}})
 }
 
 /// Decides every call of a pause alike, or says yes or no to its one question.

@@ -21,7 +21,7 @@ pub struct Namespace {
 }
 
 /// The cluster's folder. Tests must never touch a cluster that a developer's kubeconfig selects.
-fn state_dir() -> String {
+pub fn state_dir() -> String {
     let name = std::env::var("CARDINAL_CLUSTER").expect("this needs the throwaway cluster; use `make test`");
     let dir = format!("/var/tmp/cardinal-{name}");
     assert_eq!(std::env::var("KUBECONFIG").unwrap(), format!("{dir}/kubeconfig"));

@@ -31,7 +31,11 @@ impl Issuer {
             Self { url: format!("http://{}", listener.local_addr().unwrap()), keys: Keys::default() };
         issuer.add_key();
         let keys = issuer.keys.clone();
-        let router = Router::new().route("/openid/v1/jwks", get(async move || Json(published(&keys))));
+        let discovery =
+            Json(json!({"issuer": issuer.url, "jwks_uri": format!("{}/openid/v1/jwks", issuer.url)}));
+        let router = Router::new()
+            .route("/openid/v1/jwks", get(async move || Json(published(&keys))))
+            .route("/.well-known/openid-configuration", get(discovery));
         tokio::spawn(axum::serve(listener, router).into_future());
         std::fs::write(dir.join("token"), issuer.token("default:helper", "api")).unwrap();
         std::fs::write(dir.join("ca.crt"), super::proxy::Certificate::new().pem).unwrap();

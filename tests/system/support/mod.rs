@@ -1,5 +1,7 @@
+pub mod bindings;
 pub mod client;
 pub mod cluster;
+mod dialects;
 pub mod issuer;
 pub mod mcp;
 pub mod process;

@@ -20,11 +20,17 @@ use super::{
     provider::{Api, Provider},
 };
 
+const KEY: &str = "sk-very-secret\n";
 pub const CARDINAL: &str = env!("CARGO_BIN_EXE_cardinal");
 
 /// On the build's disk, as the system's temporary folder may be in memory, where fsync is free.
 pub fn scratch_dir() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+/// A path among the things that `scripts/install-tools` installs.
+pub fn tool(path: &str) -> String {
+    format!("{}/{path}", std::env::var("CARDINAL_TOOLS").expect("this needs the tools; use `make test`"))
 }
 
 /// Runs a command to its end, without blocking the test's other tasks.
@@ -54,10 +60,15 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(dir: &Path, args: &[&str]) -> Self {
+        Self::with_env(dir, args, &[])
+    }
+
+    pub fn with_env(dir: &Path, args: &[&str], env: &[(&str, &str)]) -> Self {
         let (file, log) = tempfile::NamedTempFile::new_in(dir).unwrap().keep().unwrap();
         let mut command = Command::new(CARDINAL);
         command
             .args(args)
+            .envs(env.iter().copied())
             .current_dir(dir)
             .stdin(Stdio::null())
             .stdout(file.try_clone().unwrap())
@@ -126,10 +137,15 @@ impl Laptop {
 
     pub async fn with(api: Api, model: Value, spec: Value, others: &[Value]) -> Self {
         let (provider, dir) = (Provider::start().await, scratch_dir());
-        let key = super::secret("key", "value", "sk-very-secret\n");
         fs::write(
             dir.path().join("agent.json"),
-            list(&[&[provider.model(api, model), agent("helper", spec), key], others].concat()),
+            list(
+                &[
+                    &[provider.model(api, model), agent("helper", spec), super::secret("key", "value", KEY)],
+                    others,
+                ]
+                .concat(),
+            ),
         )
         .unwrap();
         let mut process = Process::spawn(dir.path(), &RUN);
@@ -142,8 +158,12 @@ impl Laptop {
 
     /// Kills the process and starts another on the same data.
     pub async fn restart(&mut self) {
+        self.restart_with(&[]).await;
+    }
+
+    pub async fn restart_with(&mut self, env: &[(&str, &str)]) {
         self.process.kill();
-        self.process = Process::spawn(self.dir.path(), &RUN);
+        self.process = Process::with_env(self.dir.path(), &RUN, env);
         self.client = Client::new(&self.process.url().await);
     }
 
@@ -179,12 +199,18 @@ impl Pod {
     pub async fn prepare(objects: &[Value]) -> Self {
         let dir = scratch_dir();
         let pod = Self { issuer: Issuer::start(dir.path()).await, dir };
+        pod.mount("secrets/key/value", KEY);
         pod.mount_bundle(objects).await;
         pod
     }
 
     pub async fn mount_bundle(&self, objects: &[Value]) {
-        let compiled = stdout(&execute(CARDINAL, &["compile", "-f", "-"], &list(objects)).await);
+        self.mount_compiled(&[], objects).await;
+    }
+
+    pub async fn mount_compiled(&self, flags: &[&str], objects: &[Value]) {
+        let compiled =
+            stdout(&execute(CARDINAL, &[&["compile", "-f", "-"], flags].concat(), &list(objects)).await);
         let children: Vec<Value> = serde_saphyr::from_multiple(&compiled).unwrap();
         self.mount("bundle/bundle.json", children[0]["data"]["bundle.json"].as_str().unwrap());
     }

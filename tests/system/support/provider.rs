@@ -16,18 +16,13 @@ use axum::{
     serve::ListenerExt,
 };
 use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Api {
-    OpenAI,
-    Anthropic,
-}
-
-pub const APIS: [Api; 2] = [Api::OpenAI, Api::Anthropic];
+use super::dialects::Speaker;
+pub use super::dialects::{APIS, Api, EVERY_API};
 
 /// Holds a reply until it is opened.
 pub type Gate = CancellationToken;
@@ -37,6 +32,10 @@ pub enum Step {
     Text(String),
     /// A tool call: its position, name and arguments.
     Call(usize, String, String),
+    /// Thinking with this signature.
+    Think(&'static str),
+    /// The API's own form of an error inside a stream.
+    Error,
     /// The stop reason, in OpenAI's words, and then the usage if the reply has any.
     Stop(&'static str),
     Close,
@@ -114,6 +113,7 @@ impl Reply {
 
 #[derive(Clone)]
 pub struct Request {
+    pub uri: Uri,
     pub headers: HeaderMap,
     pub body: Value,
     pub text: String,
@@ -124,7 +124,8 @@ type Responder = Box<dyn Fn(&Bytes) -> Reply + Send>;
 struct Books {
     script: VecDeque<Reply>,
     otherwise: Responder,
-    requests: Vec<(HeaderMap, Bytes)>,
+    requests: Vec<(Uri, HeaderMap, Bytes)>,
+    trickles: bool,
     keeps_requests: bool,
     billed_tokens: u64,
 }
@@ -148,6 +149,7 @@ impl Provider {
             script: VecDeque::new(),
             otherwise,
             requests: Vec::new(),
+            trickles: false,
             keeps_requests: true,
             billed_tokens: 0,
         };
@@ -161,9 +163,12 @@ impl Provider {
 
     /// The ModelConfig `model`, pointed at this provider.
     pub fn model(&self, api: Api, extra: Value) -> Value {
-        let base_url = if api == Api::OpenAI { format!("{}/v1", self.url) } else { self.url.clone() };
-        let spec = json!({"provider": format!("{api:?}"), "model": "configured", "baseUrl": base_url});
-        super::resource("ModelConfig", "model", spec, extra)
+        super::resource("ModelConfig", "model", api.spec(&self.url), extra)
+    }
+
+    /// From now on, each byte of a stream is a chunk of its own.
+    pub fn trickle(&self) {
+        self.books.lock().unwrap().trickles = true;
     }
 
     /// The next replies. After them, each request gets `Reply::answer`.
@@ -183,7 +188,8 @@ impl Provider {
     }
 
     pub fn requests(&self) -> Vec<Request> {
-        let parse = |(headers, body): &(HeaderMap, Bytes)| Request {
+        let parse = |(uri, headers, body): &(Uri, HeaderMap, Bytes)| Request {
+            uri: uri.clone(),
             headers: headers.clone(),
             body: serde_json::from_slice(body).unwrap(),
             text: str::from_utf8(body).unwrap().into(),
@@ -206,16 +212,14 @@ async fn respond(
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    let api = match uri.path() {
-        "/v1/chat/completions" => Api::OpenAI,
-        "/v1/messages" => Api::Anthropic,
-        _ => return StatusCode::NOT_FOUND.into_response(),
-    };
+    let Some(api) = Api::serving(uri.path()) else { return StatusCode::NOT_FOUND.into_response() };
     let mut books = books.lock().unwrap();
     let reply = books.script.pop_front().unwrap_or_else(|| (books.otherwise)(&body));
     if books.keeps_requests {
-        books.requests.push((headers, body.clone()));
-        if let Err(why) = super::strict::check(&serde_json::from_slice(&body).unwrap()) {
+        books.requests.push((uri, headers, body.clone()));
+        if APIS.contains(&api)
+            && let Err(why) = super::strict::check(&serde_json::from_slice(&body).unwrap())
+        {
             return (StatusCode::BAD_REQUEST, why).into_response();
         }
     }
@@ -226,98 +230,29 @@ async fn respond(
         }
         Reply::Stream { steps, billed, reports } => {
             books.billed_tokens += billed.0 + billed.1;
-            let usage = reports.then_some(billed);
-            let events = stream::iter(steps).then(move |step| play(api, step, usage));
-            let body = Body::from_stream(stream::iter([Ok(opening(api, usage))]).chain(events));
-            ([("content-type", "text/event-stream")], body).into_response()
+            let (speaker, trickles) = (Speaker::new(api, reports.then_some(billed)), books.trickles);
+            let opening = stream::iter([Ok(speaker.opening())]);
+            let events = stream::iter(steps).then(move |step| async move { play(&speaker, step).await });
+            let chunks = opening.chain(events).map_ok(move |bytes| {
+                let chunks =
+                    if trickles { bytes.into_iter().map(|byte| vec![byte]).collect() } else { vec![bytes] };
+                stream::iter(chunks).map(io::Result::Ok)
+            });
+            ([("content-type", api.media_type())], Body::from_stream(chunks.try_flatten())).into_response()
         }
     }
 }
 
-fn event(data: Value) -> String {
-    let name = data["type"].as_str().map(|name| format!("event: {name}\n")).unwrap_or_default();
-    format!("{name}data: {data}\n\n")
-}
-
-fn chunk(delta: Value, finish_reason: Option<&str>) -> String {
-    let choice = json!({"index": 0, "delta": delta, "finish_reason": finish_reason});
-    event(
-        json!({"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "served", "choices": [choice]}),
-    )
-}
-
-fn opening(api: Api, usage: Option<(u64, u64)>) -> String {
-    if api == Api::OpenAI {
-        return chunk(json!({"role": "assistant", "content": ""}), None);
-    }
-    let usage = usage.map(|(input, _)| json!({"input_tokens": input, "output_tokens": 1}));
-    event(
-        json!({"type": "message_start", "message": {"id": "msg_1", "role": "assistant", "model": "served", "content": [], "usage": usage}}),
-    ) + &event(
-        json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}),
-    )
-}
-
-/// The arguments come in two pieces. Like some real servers, every reply uses the same ids.
-fn tool_call(api: Api, index: usize, name: &str, arguments: &str) -> String {
-    let (id, pieces) = (
-        format!("call_{index}"),
-        <[&str; 2]>::from(arguments.split_at(arguments.floor_char_boundary(arguments.len() / 2))),
-    );
-    if api == Api::OpenAI {
-        let start = json!({"index": index, "id": id, "type": "function", "function": {"name": name, "arguments": ""}});
-        let rest = pieces.map(|piece| json!({"index": index, "function": {"arguments": piece}}));
-        return [start]
-            .into_iter()
-            .chain(rest)
-            .map(|call| chunk(json!({"tool_calls": [call]}), None))
-            .collect();
-    }
-    let start = json!({"type": "content_block_start", "index": index, "content_block": {"type": "tool_use", "id": id, "name": name, "input": {}}});
-    let rest = pieces.map(|piece| json!({"type": "content_block_delta", "index": index, "delta": {"type": "input_json_delta", "partial_json": piece}}));
-    [start].into_iter().chain(rest).map(event).collect()
-}
-
-async fn play(api: Api, step: Step, usage: Option<(u64, u64)>) -> io::Result<String> {
-    Ok(match (step, api) {
-        (Step::Text(text), Api::OpenAI) => chunk(json!({"content": text}), None),
-        (Step::Text(text), Api::Anthropic) => event(
-            json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}),
-        ),
-        (Step::Call(index, name, arguments), _) => tool_call(api, index, &name, &arguments),
-        (Step::Stop(reason), Api::OpenAI) => {
-            let counts = |(input, output)| json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output});
-            let usage =
-                usage.map(|usage| event(json!({"model": "served", "choices": [], "usage": counts(usage)})));
-            chunk(json!({}), Some(reason)) + &usage.unwrap_or_default()
-        }
-        (Step::Stop(reason), Api::Anthropic) => {
-            let reason = match reason {
-                "stop" => "end_turn",
-                "tool_calls" => "tool_use",
-                "length" => "max_tokens",
-                "content_filter" => "refusal",
-                other => other,
-            };
-            let usage = usage.map(|(_, output)| json!({"output_tokens": output}));
-            event(json!({"type": "content_block_stop", "index": 0}))
-                + &event(json!({"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}))
-        }
-        (Step::Close, Api::OpenAI) => "data: [DONE]\n\n".into(),
-        (Step::Close, Api::Anthropic) => event(json!({"type": "message_stop"})),
-        (Step::Event(data), _) => event(data),
-        (Step::Wait(gate), _) => {
-            gate.cancelled().await;
-            String::new()
-        }
-        (Step::Sleep(time), _) => {
-            tokio::time::sleep(time).await;
-            String::new()
-        }
-        (Step::Break, _) => {
+async fn play(speaker: &Speaker, step: Step) -> io::Result<Vec<u8>> {
+    match step {
+        Step::Wait(gate) => gate.cancelled().await,
+        Step::Sleep(time) => tokio::time::sleep(time).await,
+        Step::Break => {
             // Lets what came before reach the socket.
             tokio::time::sleep(Duration::from_millis(20)).await;
             return Err(io::Error::other("scripted break"));
         }
-    })
+        step => return Ok(speaker.say(step)),
+    }
+    Ok(Vec::new())
 }

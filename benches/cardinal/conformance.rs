@@ -1,0 +1,110 @@
+//! Runs the A2A compatibility kit against the real runtime, store and bindings.
+//!
+//! The kit asks for a behaviour by the start of a message's id. Here that id becomes the question, and
+//! a scripted model acts on it. Only what no model can make a Cardinal agent say (a file, a data part
+//! without a schema, a bare message) is put into the answer afterwards.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use cardinal::{
+    a2a::{Error, Event, Part},
+    bundle::{Bundle, Cards},
+    http::Secrets,
+    runtime::{Caller, Config, Runtime},
+    server::{
+        self, Gate, Server,
+        methods::{Answer, Methods, Operation, Payload},
+    },
+    store::sqlite::{Sqlite, WhenLocked},
+};
+use futures::{FutureExt, TryFutureExt};
+use serde_json::{Value, from_value, json};
+
+use crate::support::{
+    agent,
+    process::Pod,
+    provider::{Api, Provider, Reply, Step, text},
+};
+
+fn model(body: &bytes::Bytes) -> Reply {
+    let request: Value = serde_json::from_slice(body).unwrap();
+    let wish = request["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap();
+    if wish.contains("tck-input-required") {
+        return Reply::calls(&[("ask_user", json!({"questions": [{"question": "What next?"}]}))]);
+    }
+    let steps = match wish {
+        _ if wish.contains("test-resubscribe") => vec![Step::Sleep(Duration::from_secs(4)), text("Done")],
+        _ if wish.contains("chunked") => vec![text("chunk-1 "), text("chunk-2")],
+        _ => vec![text("Generated text content")],
+    };
+    Reply::of([steps, vec![Step::Stop("stop"), Step::Close]].concat())
+}
+
+struct Scripted(Arc<Runtime>);
+
+#[async_trait]
+impl Methods for Scripted {
+    async fn call(&self, caller: Caller, mut operation: Operation, is_v03: bool) -> Result<Answer, Error> {
+        let mut wish = String::new();
+        if let Operation::Send(request) | Operation::Stream(request) = &mut operation {
+            let message = &mut request.message;
+            wish.clone_from(&message.message_id);
+            // The kit sends the same message for different tasks, which would be a retry.
+            message.metadata.insert("nonce".into(), uuid::Uuid::now_v7().to_string().into());
+            message.parts.iter_mut().filter_map(|part| part.text.as_mut()).for_each(|text| *text += &wish);
+        }
+        Ok(match self.0.call(caller, operation, is_v03).await? {
+            Answer::Once(payload) => Answer::Once(payload.map_ok(move |it| reshape(it, &wish)).boxed()),
+            stream => stream,
+        })
+    }
+}
+
+fn reshape(payload: Payload, wish: &str) -> Payload {
+    let Payload::Event(Event::Task(mut task)) = payload else { return payload };
+    if wish.starts_with("tck-message-response") {
+        return Payload::Event(Event::Message(task.message(vec![Part::text("Direct message response")])));
+    }
+    let parts = [
+        (
+            "tck-artifact-file-url",
+            json!({"url": "https://example.com/output.txt", "mediaType": "text/plain", "filename": "output.txt"}),
+        ),
+        ("tck-artifact-file", json!({"raw": "dGNr", "mediaType": "text/plain", "filename": "output.txt"})),
+        ("tck-artifact-data", json!({"data": {"key": "value", "count": 42}})),
+    ];
+    if let Some((_, part)) = parts.into_iter().find(|(prefix, _)| wish.starts_with(prefix)) {
+        task.artifacts[0].parts = vec![from_value(part).unwrap()];
+    }
+    Payload::Event(Event::Task(task))
+}
+
+pub async fn run(kit: &str) {
+    assert!(!kit.is_empty(), "name the kit's folder: make conformance KIT=PATH");
+    let (provider, listener) =
+        (Provider::start().await, tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    provider.answer_with(model);
+    let (address, hook) = (listener.local_addr().unwrap(), ["http://localhost"]);
+    let spec = json!({
+        "askUser": true,
+        "access": {"anonymous": true},
+        "card": {"v03": false, "url": format!("http://{address}"), "grpcAddress": address},
+        "pushNotifications": {"allowedUrls": hook},
+    });
+    let pod = Pod::prepare(&[provider.model(Api::OpenAI, json!({})), agent("helper", spec)]).await;
+    let mut bundle: Bundle =
+        serde_json::from_slice(&std::fs::read(pod.dir.path().join("bundle/bundle.json")).unwrap()).unwrap();
+    bundle.cards = Cards { inside: bundle.cards.public.unwrap(), public: None, path_prefix: String::new() };
+    let config =
+        Config::load(bundle, String::new(), &Secrets { namespace: "default", read: &|_| None }, None, None);
+    let store = Sqlite::open(&pod.dir.path().join("data"), WhenLocked::Fail).unwrap();
+    let runtime = Runtime::start(Box::new(store), config).await.unwrap();
+    let scripted = Server { methods: Box::new(Scripted(runtime.clone())), runtime, gate: Gate::Loopback };
+    tokio::spawn(server::serve(scripted, listener, std::future::pending()));
+
+    let mut command = std::process::Command::new(format!("{kit}/.venv/bin/python"));
+    command.current_dir(kit).args(["run_tck.py", "--sut-host", &format!("http://{address}"), "--", "-rs"]);
+    let status = tokio::task::spawn_blocking(move || command.status().unwrap()).await.unwrap();
+    assert!(status.success(), "the kit reports failures");
+}

@@ -1,0 +1,181 @@
+//! Settings that only some providers have, and what each provider can take.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Line, ModelConfigSpec, NamespaceName, SecretKeyRef, Whole, scalars::rule};
+use crate::conversation::{File, Source};
+
+const IMAGES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+const PDF: &str = "application/pdf";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Provider {
+    OpenAI,
+    AzureOpenAI,
+    Anthropic,
+    Gemini,
+    VertexAI,
+    Bedrock,
+    Ollama,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ApiFormat {
+    #[default]
+    ChatCompletions,
+    Responses,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum CacheLifetime {
+    #[serde(rename = "5m")]
+    FiveMinutes,
+    #[serde(rename = "1h")]
+    OneHour,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Effort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    Xhigh,
+    Max,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = rule("has(self.effort) != has(self.budgetTokens)", "set exactly one of effort and budgetTokens")))]
+#[serde(rename_all = "camelCase")]
+pub struct Reasoning {
+    /// How hard to think; `none` turns thinking off. Each model takes only some levels.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub effort: Option<Effort>,
+    /// How many tokens to think for, at Anthropic, Gemini, Vertex AI and Bedrock. Claude's least is
+    /// 1024.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget_tokens: Option<Whole<1, 10_000_000>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Azure {
+    /// A dated API version, such as `2024-10-21`, in place of the v1 API.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_version: Option<Line>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VertexAi {
+    /// The Google Cloud project's id.
+    pub project: Line,
+    /// A region such as `us-east5`, or `global`.
+    pub location: NamespaceName,
+    /// A service account's JSON key, in a Secret of this namespace. Without it or an API key, the
+    /// pod's workload identity is used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credentials_secret_ref: Option<SecretKeyRef>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = rule(
+    "has(self.accessKeyIdSecretRef) == has(self.secretAccessKeySecretRef) && (has(self.accessKeyIdSecretRef) || !has(self.sessionTokenSecretRef))",
+    "an access key needs both accessKeyIdSecretRef and secretAccessKeySecretRef",
+)))]
+#[serde(rename_all = "camelCase")]
+pub struct Bedrock {
+    /// The AWS region, such as `us-east-1`.
+    pub region: NamespaceName,
+    /// An access key's id. Without it or an API key, the pod's workload identity is used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access_key_id_secret_ref: Option<SecretKeyRef>,
+    /// The access key's secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_access_key_secret_ref: Option<SecretKeyRef>,
+    /// The session token of a temporary access key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session_token_secret_ref: Option<SecretKeyRef>,
+}
+
+/// A setting that a provider does not have is refused by name.
+pub(super) fn provider_rules() -> serde_json::Value {
+    let rules = [
+        (
+            "has(self.bedrock) == (self.provider == 'Bedrock')",
+            "bedrock is required for the provider Bedrock, and is for no other",
+        ),
+        (
+            "has(self.vertexAI) == (self.provider == 'VertexAI')",
+            "vertexAI is required for the provider VertexAI, and is for no other",
+        ),
+        (
+            "self.provider == 'AzureOpenAI' ? has(self.baseUrl) : !has(self.azure)",
+            "AzureOpenAI needs baseUrl, and azure is for no other provider",
+        ),
+        (
+            "!has(self.apiFormat) || self.provider in ['OpenAI', 'AzureOpenAI']",
+            "apiFormat is only for OpenAI and AzureOpenAI",
+        ),
+        (
+            "!has(self.apiFormat) || self.apiFormat != 'Responses' || !has(self.maxTokens) || int(self.maxTokens) >= 16",
+            "the Responses API needs maxTokens of 16 or more",
+        ),
+        (
+            "!has(self.reasoning) || !has(self.reasoning.budgetTokens) || !(self.provider in ['OpenAI', 'AzureOpenAI', 'Ollama'])",
+            "this provider takes reasoning.effort, and not reasoning.budgetTokens",
+        ),
+        (
+            "!has(self.cacheLifetime) || self.provider in ['Anthropic', 'Bedrock'] || (self.provider == 'VertexAI' && self.model.startsWith('claude'))",
+            "cacheLifetime is only for Anthropic, Bedrock, and Claude at VertexAI",
+        ),
+    ];
+    rules.iter().map(|(rule, message)| serde_json::json!({"rule": rule, "message": message})).collect()
+}
+
+impl ModelConfigSpec {
+    pub fn is_claude(&self) -> bool {
+        self.provider == Provider::Anthropic || self.model.contains("claude")
+    }
+
+    pub fn effort(&self) -> Option<Effort> {
+        self.reasoning.as_ref()?.effort
+    }
+
+    pub fn asks_for_caching(&self) -> bool {
+        self.prompt_caching.unwrap_or(true)
+    }
+
+    pub fn caches_for_an_hour(&self) -> bool {
+        self.cache_lifetime == Some(CacheLifetime::OneHour)
+    }
+
+    /// The types of file that the API takes.
+    pub fn media_types(&self) -> Vec<&'static str> {
+        let others: &[&str] = match self.provider {
+            Provider::Ollama => &[],
+            Provider::Gemini | Provider::VertexAI if !self.is_claude() => {
+                &[PDF, "audio/mpeg", "audio/wav", "video/mp4"]
+            }
+            _ => &[PDF],
+        };
+        [&IMAGES, others].concat()
+    }
+
+    /// A URL is never fetched here. It is passed on where the API fetches it.
+    pub fn takes(&self, file: &File) -> bool {
+        let fetches = match self.provider {
+            Provider::OpenAI | Provider::AzureOpenAI => {
+                file.is_image() || self.api_format == Some(ApiFormat::Responses)
+            }
+            Provider::Anthropic | Provider::Gemini => true,
+            Provider::VertexAI => !self.is_claude(),
+            Provider::Bedrock | Provider::Ollama => false,
+        };
+        self.media_types().contains(&&*file.media_type)
+            && (fetches || matches!(file.source, Source::Base64(_)))
+    }
+}

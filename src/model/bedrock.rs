@@ -1,0 +1,181 @@
+//! Amazon Bedrock's Converse API.
+
+use reqwest::header::HeaderMap;
+use serde_json::{Value, json};
+
+use super::{
+    Adapter, Decoder, Failure, RawCall, Reply, anthropic, claude,
+    counts::{Counts, count},
+    endpoint, path_segment,
+    prompt::{Entry, Prompt, encode, message, plain_id},
+};
+use crate::{
+    accounting::{Amount, Reported, Tokens},
+    api::ModelConfigSpec,
+    conversation::{Block, File, Source},
+    http::Framing,
+};
+
+pub struct Bedrock;
+
+impl Adapter for Bedrock {
+    fn url(&self, spec: &ModelConfigSpec) -> String {
+        let region = spec.bedrock.as_ref().map_or("", |bedrock| &bedrock.region);
+        endpoint(
+            spec,
+            &format!("https://bedrock-runtime.{region}.amazonaws.com"),
+            &format!("/model/{}/converse-stream", path_segment(&spec.model)),
+        )
+    }
+
+    fn headers(&self, _: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, String)> {
+        key.map(|key| ("authorization", format!("Bearer {key}"))).into_iter().collect()
+    }
+
+    fn framing(&self) -> Framing {
+        Framing::Aws
+    }
+
+    fn body(&self, prompt @ Prompt { spec, request, entries }: &Prompt) -> Vec<u8> {
+        let (mut system, mut messages) = (vec![json!({"text": request.system})], prompt.alternating(content));
+        // Other models refuse a cache point.
+        if spec.prompt_caching.unwrap_or(spec.is_claude()) {
+            let point = if spec.caches_for_an_hour() {
+                json!({"type": "default", "ttl": "1h"})
+            } else {
+                json!({"type": "default"})
+            };
+            let last = messages.last_mut().map(|(_, content)| content);
+            last.into_iter()
+                .chain([&mut system])
+                .for_each(|content| content.push(json!({"cachePoint": point})));
+        }
+        let specify = |name: &str, description: &str, schema: &Value| json!({"toolSpec": {"name": name, "description": if description.is_empty() { name } else { description }, "inputSchema": {"json": schema}}});
+        let mut tools: Vec<_> = request
+            .tools
+            .iter()
+            .map(|tool| specify(&tool.name, &tool.description, &tool.parameters))
+            .collect();
+        // A history with tool calls is refused unless some tool is declared.
+        if tools.is_empty() && entries.iter().any(|entry| matches!(entry, Entry::Tool(_))) {
+            tools.push(specify(
+                "none",
+                "No tool is available now. Do not call this.",
+                &json!({"type": "object"}),
+            ));
+        }
+        let format = |schema| json!({"type": "json_schema", "structure": {"jsonSchema": {"name": "answer", "schema": claude::strict_schema(schema).to_string()}}});
+        let has_thinking = spec.is_claude() || spec.effort().is_none();
+        let mut body = json!({
+            "system": system,
+            "inferenceConfig": {"maxTokens": request.max_tokens, "temperature": spec.temperature.map(Amount::to_f64), "topP": spec.top_p.map(Amount::to_f64)},
+            "toolConfig": {"tools": (!tools.is_empty()).then_some(tools)},
+            "outputConfig": {"effort": claude::effort(prompt), "textFormat": request.output_schema.map(format)},
+            "additionalModelRequestFields": {"thinking": has_thinking.then(|| claude::thinking(prompt))},
+        });
+        body["messages"] = messages.into_iter().map(message).collect();
+        encode(body)
+    }
+
+    fn decoder(&self, _: &HeaderMap) -> Box<dyn Decoder> {
+        Box::<ConverseDecoder>::default()
+    }
+
+    fn tool_prompt_tokens(&self) -> u64 {
+        claude::TOOL_PROMPT_TOKENS
+    }
+
+    fn binds_thinking(&self, spec: &ModelConfigSpec) -> bool {
+        spec.is_claude()
+    }
+}
+
+fn content(entry: &Entry) -> Vec<Value> {
+    let file = |file: &&File| {
+        let (Source::Base64(bytes) | Source::Url(bytes)) = &file.source;
+        match file.media_type.strip_prefix("image/") {
+            Some(format) => json!({"image": {"format": format, "source": {"bytes": bytes}}}),
+            // Names must be plain, and differ within a request.
+            None => {
+                json!({"document": {"format": "pdf", "name": crate::bundle::fingerprint(bytes.as_bytes()), "source": {"bytes": bytes}}})
+            }
+        }
+    };
+    let block = |block: &Block| match block {
+        Block::Opaque(redacted) if redacted.contains_key("redactedContent") => {
+            json!({"reasoningContent": redacted})
+        }
+        Block::Opaque(thought) => {
+            json!({"reasoningContent": {"reasoningText": super::prompt::with(json!({"text": ""}), Some(thought))}})
+        }
+        Block::Text(text, _) => json!({"text": text}),
+        Block::Call(call, _) => {
+            json!({"toolUse": {"toolUseId": plain_id(&call.id), "name": call.name, "input": call.arguments}})
+        }
+    };
+    match entry {
+        Entry::Assistant(blocks) => blocks.iter().map(block).collect(),
+        Entry::User { text, files } => files.iter().map(file).chain([json!({"text": text})]).collect(),
+        Entry::Tool(result) => vec![
+            json!({"toolResult": {"toolUseId": plain_id(&result.call_id), "content": [{"text": result.text}]}}),
+        ],
+    }
+}
+
+#[derive(Default)]
+struct ConverseDecoder(Counts);
+
+impl Decoder for ConverseDecoder {
+    fn event(&mut self, data: &str, reply: &mut Reply) -> Result<(), Failure> {
+        let event: Value = serde_json::from_str(data).map_err(Failure::malformed)?;
+        let Some((kind, payload)) = event.as_object().and_then(|event| event.iter().next()) else {
+            return Ok(());
+        };
+        let (position, delta) = (payload["contentBlockIndex"].as_u64(), &payload["delta"]);
+        match kind.as_str() {
+            "contentBlockStart" if let Some(call) = payload["start"].get("toolUse") => {
+                reply.add_call(position, RawCall::new(&call["toolUseId"], &call["name"], &Value::Null));
+            }
+            "contentBlockDelta" if let Some(call) = delta.get("toolUse") => {
+                reply.write_call(position, RawCall::new(&Value::Null, &Value::Null, &call["input"]))
+            }
+            "contentBlockDelta" => {
+                reply.write(delta["text"].as_str().unwrap_or_default());
+                for field in ["text", "signature", "redactedContent"] {
+                    reply.think(position, field, delta["reasoningContent"][field].as_str());
+                }
+            }
+            "messageStop" => {
+                reply.stopped(anthropic::stop(payload["stopReason"].as_str().unwrap_or_default().into()))
+            }
+            // This comes after the stop.
+            "metadata" => {
+                self.0.overwrite(payload["usage"].clone());
+                reply.closed = true;
+            }
+            kind if kind.ends_with("Exception") => {
+                return Err(Failure::in_stream(&json!({"type": kind, "message": payload["message"]})));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn usage(&self) -> Reported {
+        let field = |pointer| self.0.get(&[pointer]);
+        let (read, written) =
+            (field("/cacheReadInputTokens").unwrap_or(0), field("/cacheWriteInputTokens").unwrap_or(0));
+        let (input, output) = (field("/inputTokens"), field("/outputTokens"));
+        let tokens = Tokens {
+            cached_input_tokens: read,
+            cache_write_tokens: written,
+            ..Tokens::of(input.unwrap_or(0) + read + written, output.unwrap_or(0), 0)
+        };
+        let details = self.0.value("/cacheDetails").and_then(Value::as_array).into_iter().flatten();
+        let long_cache_write_tokens = details
+            .filter(|detail| detail["ttl"] == "1h")
+            .filter_map(|detail| count(&detail["inputTokens"]))
+            .sum();
+        Reported { long_cache_write_tokens, ..Reported::of(tokens, input.is_some() && output.is_some()) }
+    }
+}

@@ -1,0 +1,163 @@
+//! A request as adapters see it: only the files and replays that this model can take.
+
+use std::borrow::Cow;
+
+use aws_lc_rs::digest::{Context, SHA256};
+use serde_json::{Value, json};
+
+use super::{Adapter, Request};
+use crate::{
+    api::ModelConfigSpec,
+    bundle::fingerprint,
+    conversation::{Block, Fields, File, Message, ToolResult, blocks},
+};
+
+pub(super) enum Entry<'a> {
+    User { text: Cow<'a, str>, files: Vec<&'a File> },
+    Assistant(Vec<Block<'a>>),
+    Tool(&'a ToolResult),
+}
+
+pub(super) struct Prompt<'a> {
+    pub spec: &'a ModelConfigSpec,
+    pub request: &'a Request<'a>,
+    pub entries: Vec<Entry<'a>>,
+}
+
+/// Claude's thinking is valid only after the very prompt, tools and messages that led to it. So its
+/// binding is a hash of those, and thinking whose past has changed is left out.
+struct Binder {
+    model: String,
+    past: Option<Context>,
+}
+
+impl Binder {
+    fn new(adapter: &dyn Adapter, spec: &ModelConfigSpec, request: &Request) -> Self {
+        let model = format!("{:?}/{:?}/{}", spec.provider, spec.api_format.unwrap_or_default(), spec.model);
+        let mut binder = Self { model, past: adapter.binds_thinking(spec).then(|| Context::new(&SHA256)) };
+        binder.absorb(|| json!([request.system, request.tools]));
+        binder
+    }
+
+    fn absorb(&mut self, value: impl FnOnce() -> Value) {
+        if let Some(past) = &mut self.past {
+            past.update(value().to_string().as_bytes());
+        }
+    }
+
+    fn binding(&self) -> String {
+        let past = self.past.clone().map(|past| fingerprint(past.finish().as_ref()));
+        format!("{}/{}", self.model, past.unwrap_or_default())
+    }
+
+    /// Whether each message's replay is valid.
+    fn follow(&mut self, messages: &[Message]) -> Vec<bool> {
+        let is_valid = |message: &Message| {
+            let is_valid = matches!(message, Message::Assistant { replay: Some(replay), .. } if replay.binding == self.binding());
+            self.absorb(|| json!([message, is_valid]));
+            is_valid
+        };
+        messages.iter().map(is_valid).collect()
+    }
+}
+
+/// The binding for the reply to `request`.
+pub(super) fn binding(adapter: &dyn Adapter, spec: &ModelConfigSpec, request: &Request) -> String {
+    let mut binder = Binder::new(adapter, spec, request);
+    binder.follow(request.messages);
+    binder.binding()
+}
+
+impl<'a> Prompt<'a> {
+    pub fn new(adapter: &dyn Adapter, spec: &'a ModelConfigSpec, request: &'a Request<'a>) -> Self {
+        let last_replay = request
+            .messages
+            .iter()
+            .rposition(|message| matches!(message, Message::Assistant { replay: Some(_), .. }));
+        let valid = last_replay
+            .map(|last| Binder::new(adapter, spec, request).follow(&request.messages[..=last]))
+            .unwrap_or_default();
+        let entry = |(index, message): (usize, &'a Message)| match message {
+            Message::Tool(result) => Entry::Tool(result),
+            Message::Assistant { text, calls, replay, .. } => {
+                Entry::Assistant(blocks(text, calls, replay.as_ref().filter(|_| valid[index])))
+            }
+            Message::User { text, files } => {
+                let (files, unreadable): (Vec<_>, Vec<_>) = files.iter().partition(|file| spec.takes(file));
+                let note = |text: Cow<'a, str>, file: &&File| {
+                    format!("{text}\n[a file of type {} is left out]", file.media_type).into()
+                };
+                Entry::User { text: unreadable.iter().fold(text.into(), note), files }
+            }
+        };
+        Self { spec, request, entries: request.messages.iter().enumerate().map(entry).collect() }
+    }
+
+    /// The conversation for APIs that want roles to alternate, with tool results as the user's.
+    pub fn alternating(&self, content_of: impl Fn(&Entry) -> Vec<Value>) -> Vec<(bool, Vec<Value>)> {
+        let mut messages = Vec::<(bool, Vec<Value>)>::new();
+        for entry in &self.entries {
+            let (is_user, content) = (!matches!(entry, Entry::Assistant(_)), content_of(entry));
+            match messages.last_mut() {
+                Some((was_user, earlier)) if *was_user == is_user => earlier.extend(content),
+                _ => messages.push((is_user, content)),
+            }
+        }
+        messages
+    }
+
+    /// Whether a reply that called tools is being followed up without the thinking that it began with.
+    pub fn has_lost_thinking(&self) -> bool {
+        let turn = self.entries.iter().rev().take_while(|entry| !matches!(entry, Entry::User { .. }));
+        matches!(turn.last(), Some(Entry::Assistant(blocks)) if !matches!(blocks.first(), Some(Block::Opaque(_))))
+    }
+}
+
+/// An object with the provider's own additions.
+pub(super) fn with(mut object: Value, additions: Option<&Fields>) -> Value {
+    for (name, value) in additions.into_iter().flatten() {
+        object[name] = value.clone();
+    }
+    object
+}
+
+/// Encodes a body, leaving out its settings that are null. Lists hold the user's own JSON, which is
+/// not touched.
+pub(super) fn encode(body: Value) -> Vec<u8> {
+    encode_with_schema(body, "", None)
+}
+
+/// The same, with a schema as a top-level field.
+pub(super) fn encode_with_schema(mut body: Value, field: &str, schema: Option<&Value>) -> Vec<u8> {
+    tidy(&mut body);
+    if let Some(schema) = schema {
+        body[field] = schema.clone();
+    }
+    serde_json::to_vec(&body).expect("a JSON value has only string keys")
+}
+
+fn tidy(value: &mut Value) {
+    if let Value::Object(fields) = value {
+        let is_schema = |name: &str| ["schema", "responseJsonSchema"].contains(&name);
+        fields.iter_mut().filter(|(name, _)| !is_schema(name)).for_each(|(_, field)| tidy(field));
+        fields.retain(|_, field| !field.is_null() && field.as_object().is_none_or(|inner| !inner.is_empty()));
+    }
+}
+
+/// Null for no items.
+pub(super) fn list(items: impl Iterator<Item = Value>) -> Value {
+    Some(items.collect::<Vec<_>>()).filter(|items| !items.is_empty()).into()
+}
+
+/// The id may be another provider's, from before the model was changed.
+pub(super) fn plain_id(id: &str) -> String {
+    let id = id.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
+    if id.len() > 64 { fingerprint(id.as_bytes()) } else { id }
+}
+
+/// A message of `alternating`, as Anthropic and Bedrock take it.
+pub(super) fn message((is_user, content): (bool, Vec<Value>)) -> Value {
+    let mut message = json!({"role": if is_user { "user" } else { "assistant" }});
+    message["content"] = content.into();
+    message
+}

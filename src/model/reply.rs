@@ -1,0 +1,157 @@
+//! What a response has said so far, in no provider's shape.
+
+use serde_json::Value;
+
+use super::{Failure, Stop};
+use crate::conversation::{Fields, Piece, PieceKind};
+
+const TOOL_CALLS_MAX: usize = 128;
+const PIECES_MAX: usize = 4096;
+
+/// A tool call as the model wrote it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RawCall {
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
+}
+
+impl RawCall {
+    /// `arguments` may be JSON text, or the object itself.
+    pub(super) fn new(id: &Value, name: &Value, arguments: &Value) -> Self {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        Self {
+            id: text(id),
+            name: text(name),
+            arguments: if arguments.is_object() { arguments.to_string() } else { text(arguments) },
+        }
+    }
+}
+
+/// The number by which a stream refers to a part of its reply, if it has one.
+pub(super) type Position = Option<u64>;
+
+#[derive(Debug, Default)]
+pub(super) struct Reply {
+    /// Text that has not been handed on yet.
+    pub fresh_text: String,
+    pub calls: Vec<(Position, RawCall)>,
+    pub pieces: Vec<(Position, Piece)>,
+    /// How much has been written, of every kind.
+    pub bytes: usize,
+    pub model: Option<String>,
+    pub stop: Option<Stop>,
+    pub closed: bool,
+}
+
+impl Reply {
+    pub fn write(&mut self, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        match self.pieces.last_mut() {
+            Some((_, Piece { kind: PieceKind::Text(bytes), fields })) if fields.is_empty() => {
+                *bytes += text.len();
+                self.bytes += text.len();
+                self.fresh_text.push_str(text);
+            }
+            _ => self.write_apart(text),
+        }
+    }
+
+    /// Text that is not joined to what came before.
+    pub fn write_apart(&mut self, text: &str) {
+        self.bytes += text.len();
+        self.fresh_text.push_str(text);
+        self.push(None, PieceKind::Text(text.len()));
+    }
+
+    /// Adds a piece of a tool call. Some servers give every call the same position, or none, so a
+    /// new id starts a new call too.
+    pub fn write_call(&mut self, position: Position, piece: RawCall) {
+        let open = self.calls.iter_mut().rev().find(|(known, _)| *known == position).map(|(_, call)| call);
+        let continues = |call: &&mut RawCall| match piece.id.is_empty() {
+            true => position.is_some() || piece.name.is_empty(),
+            false => call.id == piece.id,
+        };
+        match open.filter(continues) {
+            Some(call) => {
+                self.bytes += piece.arguments.len();
+                call.arguments += &piece.arguments;
+                if call.name.is_empty() {
+                    call.name = piece.name;
+                }
+            }
+            None => self.add_call(position, piece),
+        }
+    }
+
+    pub fn add_call(&mut self, position: Position, call: RawCall) {
+        self.bytes += call.id.len() + call.name.len() + call.arguments.len();
+        self.calls.push((position, call));
+        self.push(position, PieceKind::Call);
+    }
+
+    /// Adds a field to the latest text or call, to be sent back with it.
+    pub fn annotate(&mut self, name: &str, value: &Value) {
+        let latest = self.pieces.iter_mut().rev().find(|(_, piece)| piece.kind != PieceKind::Opaque);
+        if let Some((_, piece)) = latest.filter(|_| !value.is_null()) {
+            self.bytes += value.to_string().len();
+            piece.fields.insert(name.into(), value.clone());
+        }
+    }
+
+    /// The opaque piece at `position`, which grows by about `bytes`.
+    pub fn opaque(&mut self, position: Position, bytes: usize) -> &mut Fields {
+        self.bytes += bytes;
+        let known =
+            self.pieces.iter().rposition(|(at, piece)| *at == position && piece.kind == PieceKind::Opaque);
+        let index = known.unwrap_or_else(|| self.push(position, PieceKind::Opaque));
+        &mut self.pieces[index].1.fields
+    }
+
+    /// Appends to a text field of an opaque piece.
+    pub fn think(&mut self, position: Position, field: &str, more: Option<&str>) {
+        if let Some(more) = more.filter(|more| !more.is_empty()) {
+            append(self.opaque(position, more.len()), field, more);
+        }
+    }
+
+    /// Some gateways send several reasons. Any that says that the answer is not whole stands.
+    pub fn stopped(&mut self, stop: Stop) {
+        self.stop.take_if(|known| matches!(known, Stop::Finished | Stop::ToolUse));
+        self.stop.get_or_insert(stop);
+    }
+
+    pub fn name_model(&mut self, name: Option<&str>) {
+        if let Some(name) = name.filter(|name| !name.is_empty() && self.model.as_deref() != Some(name)) {
+            self.model = Some(name.into());
+        }
+    }
+
+    pub fn check_size(&self, bytes_max: usize) -> Result<(), Failure> {
+        if self.calls.len() > TOOL_CALLS_MAX {
+            return Err(Failure::lasting(format!(
+                "the model made more than {TOOL_CALLS_MAX} tool calls at once"
+            )));
+        }
+        if self.bytes > bytes_max || self.pieces.len() > PIECES_MAX {
+            return Err(Failure::lasting(format!(
+                "the reply has more than {bytes_max} bytes or {PIECES_MAX} parts"
+            )));
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, position: Position, kind: PieceKind) -> usize {
+        self.pieces.push((position, Piece { kind, fields: Fields::new() }));
+        self.pieces.len() - 1
+    }
+}
+
+pub(super) fn append(fields: &mut Fields, field: &str, more: &str) {
+    match fields.get_mut(field) {
+        Some(Value::String(text)) => text.push_str(more),
+        _ => drop(fields.insert(field.into(), more.into())),
+    }
+}

@@ -1,0 +1,156 @@
+//! A2A's operations, the same for every binding.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::{
+    FutureExt, StreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::{
+    a2a::{
+        Error, ErrorKind, Event, ListRequest, ListResponse, PushConfig, PushRequest, SendRequest, Task,
+        TaskRequest,
+    },
+    runtime::{Caller, Runtime, Subscription},
+    store::PushTarget,
+};
+
+pub enum Operation {
+    Send(Box<SendRequest>),
+    Stream(Box<SendRequest>),
+    Subscribe(TaskRequest),
+    Get(TaskRequest),
+    List(ListRequest),
+    Cancel(TaskRequest),
+    AddPush(PushConfig),
+    GetPush(PushRequest),
+    ListPushes(PushRequest),
+    DeletePush(PushRequest),
+    ExtendedCard,
+}
+
+impl Operation {
+    /// `method` is the 1.0 name, and `params` are ProtoJSON.
+    pub fn parse<'de>(method: &str, params: impl Deserializer<'de>) -> Result<Self, Error> {
+        fn read<'de, T: Deserialize<'de>>(params: impl Deserializer<'de>) -> Result<T, Error> {
+            serde_path_to_error::deserialize(params).map_err(|error| {
+                ErrorKind::InvalidParams.because(format!("invalid params: {:.400}", error.to_string()))
+            })
+        }
+        Ok(match method {
+            "SendMessage" => Self::Send(read(params)?),
+            "SendStreamingMessage" => Self::Stream(read(params)?),
+            "SubscribeToTask" => Self::Subscribe(read(params)?),
+            "GetTask" => Self::Get(read(params)?),
+            "ListTasks" => Self::List(read(params)?),
+            "CancelTask" => Self::Cancel(read(params)?),
+            "CreateTaskPushNotificationConfig" => Self::AddPush(read(params)?),
+            "GetTaskPushNotificationConfig" => Self::GetPush(read(params)?),
+            "ListTaskPushNotificationConfigs" => Self::ListPushes(read(params)?),
+            "DeleteTaskPushNotificationConfig" => Self::DeletePush(read(params)?),
+            "GetExtendedAgentCard" => Self::ExtendedCard,
+            _ => {
+                return Err(
+                    ErrorKind::MethodNotFound.because(format!("A2A 1.0 has no method \"{method:.64}\""))
+                );
+            }
+        })
+    }
+}
+
+#[derive(Serialize)]
+#[serde(untagged, rename_all_fields = "camelCase")]
+pub enum Payload {
+    Event(Event),
+    Task(Task),
+    List(ListResponse),
+    Push(PushConfig),
+    Pushes { configs: Vec<PushConfig>, next_page_token: String },
+    Empty {},
+}
+
+/// Each item holds the events that were ready together.
+pub type Events = BoxStream<'static, Result<Vec<Event>, Error>>;
+
+/// The answer to an operation that was accepted.
+pub enum Answer {
+    /// It may take as long as a task does.
+    Once(BoxFuture<'static, Result<Payload, Error>>),
+    Stream(Events),
+}
+
+/// What the bindings stand on.
+#[async_trait]
+pub trait Methods: Send + Sync {
+    /// `is_v03` decides the form of the push notifications that the operation sets up.
+    async fn call(&self, caller: Caller, operation: Operation, is_v03: bool) -> Result<Answer, Error>;
+}
+
+#[async_trait]
+impl Methods for Arc<Runtime> {
+    async fn call(&self, caller: Caller, operation: Operation, is_v03: bool) -> Result<Answer, Error> {
+        let payload = match operation {
+            Operation::Send(request) => {
+                let (history_length, at_once) =
+                    (request.configuration.history_length, request.configuration.return_immediately);
+                let mut subscription = self.send(caller, *request, is_v03).await?;
+                let task = async move {
+                    if at_once { Ok(subscription.take_snapshot()) } else { subscription.ending().await }
+                };
+                return Ok(Answer::Once(
+                    task.map(move |task| Ok(Payload::Event(Event::Task(task?.with_history(history_length)))))
+                        .boxed(),
+                ));
+            }
+            Operation::Stream(request) => {
+                let history_length = request.configuration.history_length;
+                return Ok(streamed(self.send(caller, *request, is_v03).await?, history_length));
+            }
+            Operation::Subscribe(request) => {
+                return Ok(streamed(self.subscribe(&caller, &request.id).await?, request.history_length));
+            }
+            Operation::Get(request) => {
+                Payload::Task(self.get(&caller, &request.id).await?.with_history(request.history_length))
+            }
+            Operation::List(request) => Payload::List(self.list(&caller, request).await?),
+            Operation::Cancel(request) => Payload::Task(self.cancel(&caller, &request.id).await?),
+            Operation::AddPush(config) => {
+                Payload::Push(self.add_push(&caller, PushTarget { config, is_v03 }).await?)
+            }
+            Operation::GetPush(PushRequest { task_id, id }) => {
+                // 0.3 may ask without an id.
+                let found = self
+                    .pushes(&caller, &task_id)
+                    .await?
+                    .into_iter()
+                    .find(|config| config.id == id || id.is_empty());
+                Payload::Push(found.ok_or_else(|| {
+                    ErrorKind::TaskNotFound.because("the task has no such push configuration")
+                })?)
+            }
+            Operation::ListPushes(request) => Payload::Pushes {
+                configs: self.pushes(&caller, &request.task_id).await?,
+                next_page_token: String::new(),
+            },
+            Operation::DeletePush(request) => {
+                self.delete_push(&caller, &request.task_id, &request.id).await.map(|()| Payload::Empty {})?
+            }
+            Operation::ExtendedCard => {
+                return Err(ErrorKind::UnsupportedOperation.because("this agent has no extended card"));
+            }
+        };
+        Ok(Answer::Once(std::future::ready(Ok(payload)).boxed()))
+    }
+}
+
+fn streamed(mut subscription: Subscription, history_length: Option<usize>) -> Answer {
+    let first = vec![Event::Task(subscription.take_snapshot().with_history(history_length))];
+    let rest = stream::unfold(subscription, async |mut subscription| {
+        Some((subscription.next().await?, subscription))
+    });
+    Answer::Stream(stream::iter([Ok(first)]).chain(rest).boxed())
+}
