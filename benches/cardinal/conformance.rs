@@ -1,6 +1,6 @@
 //! Runs the A2A compatibility kit against the real runtime, store and bindings.
 //!
-//! The kit asks for a behaviour by the start of a message's id. Here that id becomes the question, and
+//! The kit asks for a behaviour by the start of a message's id. Here that id joins the question, and
 //! a scripted model acts on it. Only what no model can make a Cardinal agent say (a file, a data part
 //! without a schema, a bare message) is put into the answer afterwards.
 
@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use cardinal::{
-    a2a::{Error, Event, Part},
+    a2a::{Error, Event, Part, PushConfig},
     bundle::{Bundle, Cards},
     http::Secrets,
     runtime::{Caller, Config, Runtime},
@@ -41,18 +41,41 @@ fn model(body: &bytes::Bytes) -> Reply {
     Reply::of([steps, vec![Step::Stop("stop"), Step::Close]].concat())
 }
 
+fn load(bundle: Bundle) -> Config {
+    Config::load(bundle, String::new(), &Secrets { namespace: "default", read: &|_| None }, None, None)
+}
+
 struct Scripted(Arc<Runtime>);
+
+impl Scripted {
+    /// The kit's receiver has a random port, and its other targets are kept on this machine.
+    fn allow(&self, target: &mut PushConfig) {
+        let mut bundle = self.0.config().bundle.clone();
+        let allowed = &mut bundle.push_notifications.as_mut().unwrap().allowed_urls;
+        match target.url.starts_with("http://localhost:") {
+            true => allowed.push(from_value(json!(target.url)).unwrap()),
+            false => target.url = allowed[0].to_string(),
+        }
+        self.0.reconfigure(load(bundle));
+    }
+}
 
 #[async_trait]
 impl Methods for Scripted {
     async fn call(&self, caller: Caller, mut operation: Operation, is_v03: bool) -> Result<Answer, Error> {
         let mut wish = String::new();
+        if let Operation::AddPush(target) = &mut operation {
+            self.allow(target);
+        }
         if let Operation::Send(request) | Operation::Stream(request) = &mut operation {
+            request.configuration.task_push_notification_config.iter_mut().for_each(|it| self.allow(it));
             let message = &mut request.message;
             wish.clone_from(&message.message_id);
             // The kit sends the same message for different tasks, which would be a retry.
             message.metadata.insert("nonce".into(), uuid::Uuid::now_v7().to_string().into());
-            message.parts.iter_mut().filter_map(|part| part.text.as_mut()).for_each(|text| *text += &wish);
+            if !message.parts.is_empty() {
+                message.parts.push(Part::text(&wish));
+            }
         }
         Ok(match self.0.call(caller, operation, is_v03).await? {
             Answer::Once(payload) => Answer::Once(payload.map_ok(move |it| reshape(it, &wish)).boxed()),
@@ -85,26 +108,24 @@ pub async fn run(kit: &str) {
     let (provider, listener) =
         (Provider::start().await, tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
     provider.answer_with(model);
-    let (address, hook) = (listener.local_addr().unwrap(), ["http://localhost"]);
+    let address = listener.local_addr().unwrap();
     let spec = json!({
         "askUser": true,
         "access": {"anonymous": true},
         "card": {"v03": false, "url": format!("http://{address}"), "grpcAddress": address},
-        "pushNotifications": {"allowedUrls": hook},
+        "pushNotifications": {"allowedUrls": [provider.url]},
     });
     let pod = Pod::prepare(&[provider.model(Api::OpenAI, json!({})), agent("helper", spec)]).await;
     let mut bundle: Bundle =
         serde_json::from_slice(&std::fs::read(pod.dir.path().join("bundle/bundle.json")).unwrap()).unwrap();
     bundle.cards = Cards { inside: bundle.cards.public.unwrap(), public: None, path_prefix: String::new() };
-    let config =
-        Config::load(bundle, String::new(), &Secrets { namespace: "default", read: &|_| None }, None, None);
     let store = Sqlite::open(&pod.dir.path().join("data"), WhenLocked::Fail).unwrap();
-    let runtime = Runtime::start(Box::new(store), config).await.unwrap();
+    let runtime = Runtime::start(Box::new(store), load(bundle)).await.unwrap();
     let scripted = Server { methods: Box::new(Scripted(runtime.clone())), runtime, gate: Gate::Loopback };
     tokio::spawn(server::serve(scripted, listener, std::future::pending()));
 
     let mut command = std::process::Command::new(format!("{kit}/.venv/bin/python"));
-    command.current_dir(kit).args(["run_tck.py", "--sut-host", &format!("http://{address}"), "--", "-rs"]);
+    command.current_dir(kit).args(["run_tck.py", "--sut-host", &format!("http://{address}"), "--", "-rsx"]);
     let status = tokio::task::spawn_blocking(move || command.status().unwrap()).await.unwrap();
     assert!(status.success(), "the kit reports failures");
 }

@@ -27,7 +27,7 @@ use std::{
 
 use jiff::Timestamp;
 pub use live::Subscription;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{broadcast, oneshot, watch};
 use tokio_util::task::TaskTracker;
 
 pub use self::config::Config;
@@ -41,6 +41,7 @@ use crate::{
     store::{PushTarget, Saved, Store, StoreError},
 };
 
+const RESUMPTIONS_QUEUED_MAX: usize = 256;
 const RUNNING_TASKS_MAX: usize = 10_000;
 /// How long halted tasks get to cancel their children and store their endings at shutdown.
 const LAST_WRITES_WAIT: Duration = Duration::from_millis(3500);
@@ -73,6 +74,8 @@ pub struct Runtime {
     config: watch::Sender<Arc<Config>>,
     running: Mutex<HashMap<String, Arc<Live>>>,
     turns: TaskTracker,
+    /// Each turn that takes up a paused task.
+    resumed: broadcast::Sender<Arc<Live>>,
     /// Fires when the report may have changed, and turns true when it never will again.
     stopped: watch::Sender<bool>,
 }
@@ -87,6 +90,7 @@ impl Runtime {
             config: watch::Sender::new(Arc::new(config)),
             running: Mutex::default(),
             turns: TaskTracker::new(),
+            resumed: broadcast::Sender::new(RESUMPTIONS_QUEUED_MAX),
             stopped: watch::Sender::new(false),
         });
         let weak = Arc::downgrade(&runtime);
@@ -224,6 +228,22 @@ impl Runtime {
         }
     }
 
+    /// The turn that next takes up this task after a pause, counted from this call.
+    pub fn resumption(&self, id: String) -> impl Future<Output = Option<Subscription>> + use<> {
+        let (mut resumed, mut changes) = (self.resumed.subscribe(), self.changes());
+        async move {
+            loop {
+                let live = tokio::select! {
+                    live = resumed.recv() => live.ok()?,
+                    _ = changes.wait_for(|has_stopped| *has_stopped) => return None,
+                };
+                if live.started.task.id == id {
+                    return Some(live.subscribe_from_start());
+                }
+            }
+        }
+    }
+
     pub async fn report(&self) -> Result<Report, Error> {
         let (config, (totals, meters)) = (self.config(), self.store.books().await?);
         Ok(Report {
@@ -261,9 +281,13 @@ impl Runtime {
         let (accepted, acceptance) = oneshot::channel();
         turn.accepted = Some(accepted);
         let subscription = turn.live.subscribe_from_start();
+        let resumption = (turn.live.started.task.history.len() > 1).then(|| turn.live.clone());
         self.turns.spawn(turn.run());
         let accepted =
             acceptance.await.map_err(|_| ErrorKind::Internal.because("the task could not be started"))?;
+        if let Some(live) = resumption.filter(|_| accepted.is_ok()) {
+            let _ = self.resumed.send(live);
+        }
         Ok(accepted.map(|()| subscription))
     }
 

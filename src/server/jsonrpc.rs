@@ -36,7 +36,7 @@ pub fn failure(id: &Value, error: &Error) -> Response {
 async fn answer(server: &Server, head: &Parts, body: Body, id: &mut Value) -> Result<Response, Error> {
     let caller = server.gate.caller(&head.headers, &server.runtime.config().bundle).await?;
     let body = requests::read_body(body).await?;
-    let request = jsonrpc::Request::parse(&body)?;
+    let request = jsonrpc::Request::parse(&body).map_err(|error| requests::blame_media_type(head, error))?;
     id.clone_from(&request.id);
     let (method, params) = (request.method()?, request.params()?);
     let (operation, v03_method) = match requests::version(head)? {

@@ -12,8 +12,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{
     a2a::{
-        Error, ErrorKind, Event, ListRequest, ListResponse, PushConfig, PushRequest, SendRequest, Task,
-        TaskRequest,
+        self, Error, ErrorKind, Event, ListRequest, ListResponse, PushConfig, PushRequest, SendRequest, Task,
+        TaskRequest, TaskState,
     },
     runtime::{Caller, Runtime, Subscription},
     store::PushTarget,
@@ -108,10 +108,19 @@ impl Methods for Arc<Runtime> {
             }
             Operation::Stream(request) => {
                 let history_length = request.configuration.history_length;
-                return Ok(streamed(self.send(caller, *request, is_v03).await?, history_length));
+                let mut subscription = self.send(caller, *request, is_v03).await?;
+                let task = subscription.take_snapshot().with_history(history_length);
+                return Ok(Answer::Stream(starting_with(Event::Task(task), events(subscription))));
             }
             Operation::Subscribe(request) => {
-                return Ok(streamed(self.subscribe(&caller, &request.id).await?, request.history_length));
+                let resumption = self.resumption(request.id.clone());
+                let mut subscription = self.subscribe(&caller, &request.id).await?;
+                let task = subscription.take_snapshot().with_history(request.history_length);
+                let rest = match task.status.state {
+                    TaskState::InputRequired => stream::once(resumption).flat_map(resumed_events).boxed(),
+                    _ => events(subscription),
+                };
+                return Ok(Answer::Stream(starting_with(Event::Task(task), rest)));
             }
             Operation::Get(request) => {
                 Payload::Task(self.get(&caller, &request.id).await?.with_history(request.history_length))
@@ -147,10 +156,18 @@ impl Methods for Arc<Runtime> {
     }
 }
 
-fn streamed(mut subscription: Subscription, history_length: Option<usize>) -> Answer {
-    let first = vec![Event::Task(subscription.take_snapshot().with_history(history_length))];
-    let rest = stream::unfold(subscription, async |mut subscription| {
-        Some((subscription.next().await?, subscription))
-    });
-    Answer::Stream(stream::iter([Ok(first)]).chain(rest).boxed())
+fn starting_with(first: Event, rest: Events) -> Events {
+    stream::iter([Ok(vec![first])]).chain(rest).boxed()
+}
+
+fn events(subscription: Subscription) -> Events {
+    stream::unfold(subscription, async |mut subscription| Some((subscription.next().await?, subscription)))
+        .boxed()
+}
+
+fn resumed_events(subscription: Option<Subscription>) -> Events {
+    let Some(mut subscription) = subscription else { return stream::empty().boxed() };
+    let task = subscription.take_snapshot();
+    let working = a2a::StatusUpdate { metadata: Default::default(), ..task.status_update() };
+    starting_with(Event::StatusUpdate(working), events(subscription))
 }

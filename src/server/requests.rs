@@ -51,3 +51,14 @@ pub fn echo_extensions(request: &HeaderMap, mut response: Response) -> Response 
     }
     response
 }
+
+/// JSON is read under any media type, as `curl -d` names a wrong one. A body that is not JSON, and
+/// does not claim to be, is refused for its type.
+pub fn blame_media_type(head: &Parts, error: Error) -> Error {
+    let media_type = head.headers.get("content-type").and_then(|name| name.to_str().ok());
+    match media_type.filter(|name| error.kind == ErrorKind::Parse && !name.contains("json")) {
+        Some(name) => ErrorKind::ContentTypeNotSupported
+            .because(format!("send JSON, and not {name:.100}: {}", error.message)),
+        None => error,
+    }
+}

@@ -2,12 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::{
-    body::Body,
-    extract::State,
-    http::{header::CONTENT_TYPE, request::Parts},
-    response::Response,
-};
+use axum::{body::Body, extract::State, http::request::Parts, response::Response};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -39,16 +34,10 @@ async fn answer(server: &Server, head: &Parts, body: Body) -> Result<Response, E
     let body = requests::read_body(body).await?;
     let mut params = Map::new();
     if !body.is_empty() {
-        if head
-            .headers
-            .get(CONTENT_TYPE)
-            .is_some_and(|name| !name.to_str().is_ok_and(|name| name.contains("json")))
-        {
-            return Err(ErrorKind::ContentTypeNotSupported
-                .because("the body must be application/json or application/a2a+json"));
-        }
-        params = serde_json::from_slice(&body)
-            .map_err(|error| ErrorKind::Parse.because(format!("the body is not a JSON object: {error}")))?;
+        params = serde_json::from_slice(&body).map_err(|error| {
+            let error = ErrorKind::Parse.because(format!("the body is not a JSON object: {error}"));
+            requests::blame_media_type(head, error)
+        })?;
     }
     for (name, value) in url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()) {
         let flag = value.to_lowercase().parse::<bool>().ok().filter(|_| name.starts_with("include"));

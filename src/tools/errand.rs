@@ -128,10 +128,10 @@ impl Errand {
             self.absorb(&mut task, client.send(request).await?);
             return Ok(Some(task).filter(|task| task.status.state.is_terminal()));
         }
-        self.read(client.stream(request).await?).await
+        self.read(client.stream(request).await?, true).await
     }
 
-    async fn read(&self, mut events: EventStream) -> a2a_client::Result<Option<Task>> {
+    async fn read(&self, mut events: EventStream, follows_send: bool) -> a2a_client::Result<Option<Task>> {
         let (mut task, mut answer_bytes, mut has_begun) = (Task::default(), 0, false);
         loop {
             let mut event = match events.next().await {
@@ -141,7 +141,7 @@ impl Errand {
             };
             has_begun = true;
             // A stream may open with the very pause that is being answered.
-            let may_be_old = matches!(event, Event::Task(_));
+            let may_be_old = follows_send && matches!(event, Event::Task(_));
             let size = |parts: &[Part]| {
                 parts
                     .iter()
@@ -211,7 +211,7 @@ impl Errand {
                 Ok(Some(task)) => {
                     if self.agent.can_stream()
                         && let Ok(events) = self.agent.client().subscribe(&task.id).await
-                        && let Ok(Some(task)) = self.read(events).await
+                        && let Ok(Some(task)) = self.read(events, false).await
                     {
                         return self.ended(task);
                     }

@@ -62,10 +62,17 @@ def typed(kind):
     return check
 
 
+def claude(request):
+    # These belong to the API version that we name, which is older than the SDK's.
+    assert request["headers"].get("anthropic-version", "2023-06-01") == "2023-06-01"
+    body = {name: value for name, value in request["body"].items() if name not in ("temperature", "top_p")}
+    typed(MessageCreateParamsStreaming)({"body": body})
+
+
 def vertex_claude(request):
     body = request["body"]
     assert body.pop("anthropic_version") == "vertex-2023-10-16" and "model" not in body
-    typed(MessageCreateParamsStreaming)({"body": body | {"model": "m"}})
+    claude(request | {"body": body | {"model": "m"}})
 
 
 def gemini(request):
@@ -99,7 +106,7 @@ CHECKS = {
     "OpenAI": typed(CompletionCreateParamsStreaming),
     "Azure": typed(CompletionCreateParamsStreaming),
     "Responses": typed(ResponseCreateParamsStreaming),
-    "Anthropic": typed(MessageCreateParamsStreaming),
+    "Anthropic": claude,
     "VertexClaude": vertex_claude,
     "Gemini": gemini,
     "VertexGemini": gemini,

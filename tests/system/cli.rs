@@ -19,6 +19,12 @@ pub fn bad_objects() -> Vec<(Value, &'static str)> {
     let skill = json!({"id": "a", "name": "A", "description": "Does a."});
     let bad = |spec| agent("bad", spec);
     vec![
+        (model(json!({"provider": "Bedrock"})), "bedrock is required"),
+        (model(json!({"provider": "Gemini", "apiFormat": "Responses"})), "apiFormat is only"),
+        (model(json!({"apiFormat": "Responses", "maxTokens": "8"})), "maxTokens of 16"),
+        (model(json!({"reasoning": {"budgetTokens": 2000}})), "reasoning.budgetTokens"),
+        (model(json!({"cacheLifetime": "1h"})), "cacheLifetime is only"),
+        (bad(json!({"pushNotifications": {"allowedUrls": []}})), "spec.pushNotifications.allowedUrls"),
         (bad(json!({"modelConfig": null})), "spec.modelConfig"),
         (bad(json!({"modelConfig": "Not_A_Name"})), "spec.modelConfig"),
         (bad(json!({"systemMessage": ""})), "spec.systemMessage"),

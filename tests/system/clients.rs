@@ -12,7 +12,8 @@ use crate::support::{
 #[tokio::test]
 #[ignore = "needs the A2A SDKs; `make test` runs it"]
 async fn official_clients_verify_the_card_stream_cancel_and_read_usage() {
-    let (provider, key) = (Provider::start().await, rcgen::KeyPair::generate().unwrap());
+    let (provider, key) =
+        (Provider::start().await, rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap());
     provider.answer_with(|body| match str::from_utf8(body).unwrap().contains("Wait") {
         true => Reply::held(&Gate::new()),
         false => Reply::answer(),
@@ -50,4 +51,12 @@ async fn official_clients_verify_the_card_stream_cancel_and_read_usage() {
             assert_eq!(seen, expected, "{script} {binding}");
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the A2A SDK; `make test` runs it"]
+async fn the_example_application_prints_the_answer_and_its_tokens() {
+    let agent = crate::support::process::Laptop::plain().await;
+    let output = execute(&tool("venv/bin/python"), &["examples/app/ask.py", &agent.url, "Hi"], "").await;
+    assert_eq!(stdout(&output), "Hello, world.\nTASK_STATE_COMPLETED, 110 tokens\n");
 }

@@ -38,14 +38,17 @@ async fn a_pause_survives_a_restart_keeps_its_usage_and_runs_what_was_approved_o
     assert_eq!([&paused["metadata"][USAGE]["totalTokens"], &agent.usage().await["totalTokens"]], [120, 120]);
 
     agent.restart().await;
-    assert_eq!(
-        agent.open("SubscribeToTask", json!({"id": paused["id"]})).await.rest().await,
-        [json!({"task": paused})]
-    );
+    let mut subscriber = agent.open("SubscribeToTask", json!({"id": paused["id"]})).await;
+    assert_eq!(subscriber.next().await.unwrap(), json!({"task": paused}));
     let replies =
         futures::future::join_all((0..8).map(|_| agent.rpc("SendMessage", approve(&paused, true)))).await;
     let accepted: Vec<_> = replies.iter().filter_map(|reply| reply.get("result")).collect();
     assert_eq!((accepted.len(), state(&accepted[0]["task"])), (1, "COMPLETED"));
+    let followed = subscriber.rest().await;
+    assert_eq!(
+        [state(&followed[0]["statusUpdate"]), state(last_update(&followed))],
+        ["WORKING", "COMPLETED"]
+    );
     assert_eq!(server.with(|books| books.runs.clone()), [("delete".into(), json!({"pod": "web"}))]);
     let usage = agent.usage().await;
     assert_eq!(

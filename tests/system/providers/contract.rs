@@ -10,7 +10,7 @@ use crate::support::{
     provider::{Api, EVERY_API, Reply, Step, call, text},
 };
 
-const SIGNATURE: &str = "c2lnbmVk+/=";
+const SIGNATURE: &str = "c2lnbmVk+/8=";
 
 fn verdict(task: &Value) -> (&str, &str) {
     (state(task), task["metadata"][REASON].as_str().unwrap_or_default())
