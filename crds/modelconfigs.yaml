@@ -620,8 +620,18 @@ spec:
               rule: "!has(self.apiFormat) || self.apiFormat != 'Responses' || !has(self.maxTokens) || int(self.maxTokens) >= 16"
             - message: this provider takes reasoning.effort, and not reasoning.budgetTokens
               rule: "!has(self.reasoning) || !has(self.reasoning.budgetTokens) || !(self.provider in ['OpenAI', 'AzureOpenAI', 'Ollama'])"
+            - message: reasoning.budgetTokens must be below maxTokens, which covers the answer too
+              rule: "!has(self.reasoning) || !has(self.reasoning.budgetTokens) || !has(self.maxTokens) || int(self.reasoning.budgetTokens) < int(self.maxTokens)"
+            - message: at Bedrock, reasoning.effort none is only for Claude
+              rule: >-
+                self.provider != 'Bedrock' || self.model.contains('claude') ||
+                !has(self.reasoning) || !has(self.reasoning.effort) || self.reasoning.effort != 'none'
+            - message: >-
+                cacheLifetime needs promptCaching, which at Bedrock is on by default only for
+                Claude
+              rule: "!has(self.cacheLifetime) || (has(self.promptCaching) ? self.promptCaching : self.provider != 'Bedrock' || self.model.contains('claude'))"
             - message: cacheLifetime is only for Anthropic, Bedrock, and Claude at VertexAI
-              rule: "!has(self.cacheLifetime) || self.provider in ['Anthropic', 'Bedrock'] || (self.provider == 'VertexAI' && self.model.startsWith('claude'))"
+              rule: "!has(self.cacheLifetime) || self.provider in ['Anthropic', 'Bedrock'] || (self.provider == 'VertexAI' && self.model.contains('claude'))"
         required:
         - spec
         title: ModelConfig

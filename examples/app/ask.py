@@ -28,12 +28,13 @@ async def ask(url: str, question: str) -> bool:
         message = Message(message_id=str(uuid.uuid4()), role=Role.ROLE_USER, parts=[Part(text=question)])
         request = SendMessageRequest(message=message, metadata={BUDGET: {"budget": {"tokens": {"limit": 20_000}}}})
         async for event in client.send_message(request):
-            for part in event.artifact_update.artifact.parts:
-                print(part.text, end="", flush=True)
+            # A retry opens with the task as far as it has got, which may be its end.
+            for artifact in [*event.task.artifacts, event.artifact_update.artifact]:
+                print("".join(part.text for part in artifact.parts), end="", flush=True)
 
-    ending = event.status_update
+    ending = event.task if event.HasField("task") else event.status_update
     tokens = int(MessageToDict(ending.metadata)[USAGE]["totalTokens"])
-    print(f"\n{TaskState.Name(ending.status.state)}, {tokens} tokens")
+    print(f"\n{TaskState.Name(ending.status.state)}, {tokens} tokens", *(part.text for part in ending.status.message.parts))
     return bool(ending.status.state == TaskState.TASK_STATE_COMPLETED)
 
 

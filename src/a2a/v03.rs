@@ -43,6 +43,7 @@ pub fn params_up(method: &str, mut params: Value) -> Value {
     if let Some(Value::Object(configuration)) = fields.get_mut("configuration") {
         let is_detached = configuration.remove("blocking").is_some_and(|blocking| blocking == false);
         configuration.insert("returnImmediately".into(), is_detached.into());
+        configuration.retain(|name, value| name != "historyLength" || value != 0);
         let push = configuration.remove("pushNotificationConfig");
         configuration.extend(push.map(|push| ("taskPushNotificationConfig".into(), push_up(push))));
     }

@@ -9,7 +9,7 @@ pub struct Reported {
     pub model: Option<String>,
     pub tokens: Tokens,
     /// The part of the cache writes that has the longer lifetime, and its own price.
-    pub long_cache_write_tokens: u64,
+    pub long_cache_write_tokens: Option<u64>,
     pub cost: Option<Cost>,
     /// False for the running counts that some providers send before the end.
     pub is_final: bool,
@@ -75,7 +75,7 @@ impl Call {
         // Pricing no tokens would show an unknown cost as zero.
         let priced = pricing
             .filter(|_| tokens.total_tokens > 0)
-            .map(|prices| prices.cost(&tokens, long_cache_write_tokens));
+            .map(|prices| prices.cost(&tokens, long_cache_write_tokens.unwrap_or(0)));
         // Budgets are in the currency of the prices, which a reported cost may not be.
         let comparable =
             cost.as_ref().filter(|cost| pricing.is_none_or(|prices| prices.currency == cost.currency));

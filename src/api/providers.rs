@@ -129,7 +129,19 @@ pub(super) fn provider_rules() -> serde_json::Value {
             "this provider takes reasoning.effort, and not reasoning.budgetTokens",
         ),
         (
-            "!has(self.cacheLifetime) || self.provider in ['Anthropic', 'Bedrock'] || (self.provider == 'VertexAI' && self.model.startsWith('claude'))",
+            "!has(self.reasoning) || !has(self.reasoning.budgetTokens) || !has(self.maxTokens) || int(self.reasoning.budgetTokens) < int(self.maxTokens)",
+            "reasoning.budgetTokens must be below maxTokens, which covers the answer too",
+        ),
+        (
+            "self.provider != 'Bedrock' || self.model.contains('claude') || !has(self.reasoning) || !has(self.reasoning.effort) || self.reasoning.effort != 'none'",
+            "at Bedrock, reasoning.effort none is only for Claude",
+        ),
+        (
+            "!has(self.cacheLifetime) || (has(self.promptCaching) ? self.promptCaching : self.provider != 'Bedrock' || self.model.contains('claude'))",
+            "cacheLifetime needs promptCaching, which at Bedrock is on by default only for Claude",
+        ),
+        (
+            "!has(self.cacheLifetime) || self.provider in ['Anthropic', 'Bedrock'] || (self.provider == 'VertexAI' && self.model.contains('claude'))",
             "cacheLifetime is only for Anthropic, Bedrock, and Claude at VertexAI",
         ),
     ];

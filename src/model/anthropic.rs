@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use super::{
     Adapter, Decoder, Failure, RawCall, Reply, Stop, claude,
     counts::{Counts, count},
-    endpoint, gemini,
+    endpoint, gemini, openai,
     prompt::{Entry, Prompt, encode, list, plain_id},
 };
 use crate::{
-    accounting::{Amount, Reported, Tokens},
+    accounting::{Amount, CostSource, Reported, Tokens},
     api::{ModelConfigSpec, Provider},
     conversation::{Block, File, PieceKind, Source},
 };
@@ -53,7 +53,8 @@ impl Adapter for Anthropic {
         let is_vertex = spec.provider == Provider::VertexAI;
         let format = request
             .output_schema
-            .map(|schema| json!({"type": "json_schema", "schema": claude::strict_schema(schema)}));
+            .and_then(claude::strict_schema)
+            .map(|schema| json!({"type": "json_schema", "schema": schema}));
         let mut body = json!({
             "model": (!is_vertex).then_some(&spec.model),
             "anthropic_version": is_vertex.then_some(VERTEX_API_VERSION),
@@ -70,8 +71,12 @@ impl Adapter for Anthropic {
         encode(body)
     }
 
-    fn decoder(&self, _: &HeaderMap) -> Box<dyn Decoder> {
-        Box::<MessagesDecoder>::default()
+    fn decoder(&self, response: &HeaderMap) -> Box<dyn Decoder> {
+        Box::new(MessagesDecoder {
+            counts: Counts::default(),
+            cost_source: openai::cost_source(response),
+            usage_is_final: false,
+        })
     }
 
     fn tool_prompt_tokens(&self) -> u64 {
@@ -131,8 +136,8 @@ struct Delta {
     stop_reason: Option<String>,
 }
 
-#[derive(Default)]
 struct MessagesDecoder {
+    cost_source: CostSource,
     counts: Counts,
     usage_is_final: bool,
 }
@@ -190,10 +195,9 @@ impl Decoder for MessagesDecoder {
         for compaction in iterations.into_iter().flatten().filter(|step| step["type"] == "compaction") {
             tokens += normalise(compaction);
         }
-        let long_cache_write_tokens =
-            self.counts.get(&["/cache_creation/ephemeral_1h_input_tokens"]).unwrap_or(0);
         Reported {
-            long_cache_write_tokens,
+            cost: openai::reported_cost(&self.counts, self.cost_source),
+            long_cache_write_tokens: self.counts.get(&["/cache_creation/ephemeral_1h_input_tokens"]),
             ..Reported::of(tokens, self.usage_is_final && self.counts.get(&["/input_tokens"]).is_some())
         }
     }

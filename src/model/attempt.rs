@@ -54,7 +54,13 @@ impl<'a> Attempt<'a> {
         let outcome = read.await.unwrap_or_else(|_| {
             Err(Failure::lasting(format!("the call took longer than the ModelConfig's timeout of {limit}")))
         });
-        let response = judge(outcome, self.reply.stop.clone(), &self.usage(), self.request.max_tokens);
+        let response = judge(outcome, self.reply.stop.clone(), self.has_used_its_limit());
+        let response = match (response, self.reply.unsupported) {
+            (Ok(Stop::Finished | Stop::ToolUse), Some(kind)) => Err(Failure::lasting(format!(
+                "the model's reply holds {kind}, which an agent cannot pass on"
+            ))),
+            (response, _) => response,
+        };
         response.map_err(|failure| failure.fit_to_show(&self.model.credentials))
     }
 
@@ -67,6 +73,9 @@ impl<'a> Attempt<'a> {
 
     pub fn finish(self) -> Finished {
         let mut reported = self.usage();
+        if self.model.spec.caches_for_an_hour() {
+            reported.long_cache_write_tokens.get_or_insert(reported.tokens.cache_write_tokens);
+        }
         let Reply { model, calls, pieces, stop, .. } = self.reply;
         reported.model = model.filter(|name| name.len() <= MODEL_NAME_BYTES_MAX);
         // Thinking that was broken off has no signature.
@@ -78,6 +87,14 @@ impl<'a> Attempt<'a> {
         });
         let bill = if self.may_be_billed { Bill::Due(reported) } else { Bill::Free };
         Finished { bill, calls: calls.into_iter().map(|(_, call)| call).collect(), replay }
+    }
+
+    fn has_used_its_limit(&self) -> bool {
+        let (tokens, limit) = (self.usage().tokens, self.request.max_tokens);
+        match self.model.adapter.may_reason_past_limit() {
+            true => tokens.generated() == limit || tokens.output_tokens >= limit,
+            false => tokens.generated() >= limit,
+        }
     }
 
     fn usage(&self) -> Reported {
@@ -191,9 +208,7 @@ impl<'a> Attempt<'a> {
 /// An answer is whole only if the model said so, the stream closed, and it did not use its whole
 /// output limit: some servers call such a reply complete. A model's own word that it is not whole
 /// stands even if the stream broke afterwards.
-fn judge(outcome: Result<(), Failure>, stop: Option<Stop>, usage: &Reported, max_tokens: u64) -> Response {
-    // At xAI, reasoning is outside the limit and may pass it.
-    let used_it_all = usage.tokens.generated() == max_tokens || usage.tokens.output_tokens >= max_tokens;
+fn judge(outcome: Result<(), Failure>, stop: Option<Stop>, used_it_all: bool) -> Response {
     match (outcome, stop) {
         (Ok(()), Some(Stop::Finished | Stop::ToolUse)) if used_it_all => Ok(Stop::OutputLimit),
         (_, Some(stop @ (Stop::OutputLimit | Stop::ContextWindow | Stop::Refused)))

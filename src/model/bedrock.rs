@@ -37,7 +37,16 @@ impl Adapter for Bedrock {
     }
 
     fn body(&self, prompt @ Prompt { spec, request, entries }: &Prompt) -> Vec<u8> {
-        let (mut system, mut messages) = (vec![json!({"text": request.system})], prompt.alternating(content));
+        let (mut system, mut messages) =
+            (vec![json!({"text": request.system})], prompt.alternating(|entry| content(entry, spec)));
+        // Names must be plain, and differ within a request.
+        let documents = messages
+            .iter_mut()
+            .flat_map(|(_, content)| content)
+            .filter_map(|block| block.get_mut("document"));
+        documents
+            .zip(1..)
+            .for_each(|(document, number)| document["name"] = format!("document {number}").into());
         // Other models refuse a cache point.
         if spec.prompt_caching.unwrap_or(spec.is_claude()) {
             let point = if spec.caches_for_an_hour() {
@@ -64,13 +73,13 @@ impl Adapter for Bedrock {
                 &json!({"type": "object"}),
             ));
         }
-        let format = |schema| json!({"type": "json_schema", "structure": {"jsonSchema": {"name": "answer", "schema": claude::strict_schema(schema).to_string()}}});
+        let format = |schema: Value| json!({"type": "json_schema", "structure": {"jsonSchema": {"name": "answer", "schema": schema.to_string()}}});
         let has_thinking = spec.is_claude() || spec.effort().is_none();
         let mut body = json!({
             "system": system,
             "inferenceConfig": {"maxTokens": request.max_tokens, "temperature": spec.temperature.map(Amount::to_f64), "topP": spec.top_p.map(Amount::to_f64)},
             "toolConfig": {"tools": (!tools.is_empty()).then_some(tools)},
-            "outputConfig": {"effort": claude::effort(prompt), "textFormat": request.output_schema.map(format)},
+            "outputConfig": {"effort": claude::effort(prompt), "textFormat": request.output_schema.and_then(claude::strict_schema).map(format)},
             "additionalModelRequestFields": {"thinking": has_thinking.then(|| claude::thinking(prompt))},
         });
         body["messages"] = messages.into_iter().map(message).collect();
@@ -90,15 +99,12 @@ impl Adapter for Bedrock {
     }
 }
 
-fn content(entry: &Entry) -> Vec<Value> {
+fn content(entry: &Entry, spec: &ModelConfigSpec) -> Vec<Value> {
     let file = |file: &&File| {
         let (Source::Base64(bytes) | Source::Url(bytes)) = &file.source;
         match file.media_type.strip_prefix("image/") {
             Some(format) => json!({"image": {"format": format, "source": {"bytes": bytes}}}),
-            // Names must be plain, and differ within a request.
-            None => {
-                json!({"document": {"format": "pdf", "name": crate::bundle::fingerprint(bytes.as_bytes()), "source": {"bytes": bytes}}})
-            }
+            None => json!({"document": {"format": "pdf", "source": {"bytes": bytes}}}),
         }
     };
     let block = |block: &Block| match block {
@@ -116,9 +122,15 @@ fn content(entry: &Entry) -> Vec<Value> {
     match entry {
         Entry::Assistant(blocks) => blocks.iter().map(block).collect(),
         Entry::User { text, files } => files.iter().map(file).chain([json!({"text": text})]).collect(),
-        Entry::Tool(result) => vec![
-            json!({"toolResult": {"toolUseId": plain_id(&result.call_id), "content": [{"text": result.text}]}}),
-        ],
+        Entry::Tool(result) => {
+            let mut block =
+                json!({"toolUseId": plain_id(&result.call_id), "content": [{"text": result.text}]});
+            // Most other models refuse a status.
+            if result.is_error && spec.is_claude() {
+                block["status"] = "error".into();
+            }
+            vec![json!({"toolResult": block})]
+        }
     }
 }
 
@@ -171,11 +183,14 @@ impl Decoder for ConverseDecoder {
             cache_write_tokens: written,
             ..Tokens::of(input.unwrap_or(0) + read + written, output.unwrap_or(0), 0)
         };
-        let details = self.0.value("/cacheDetails").and_then(Value::as_array).into_iter().flatten();
-        let long_cache_write_tokens = details
-            .filter(|detail| detail["ttl"] == "1h")
-            .filter_map(|detail| count(&detail["inputTokens"]))
-            .sum();
+        let details = self.0.value("/cacheDetails").and_then(Value::as_array);
+        let long_cache_write_tokens = details.map(|details| {
+            details
+                .iter()
+                .filter(|detail| detail["ttl"] == "1h")
+                .filter_map(|detail| count(&detail["inputTokens"]))
+                .sum()
+        });
         Reported { long_cache_write_tokens, ..Reported::of(tokens, input.is_some() && output.is_some()) }
     }
 }

@@ -14,7 +14,8 @@ pub fn thinking(prompt: &Prompt) -> Value {
     let Some(reasoning) = &prompt.spec.reasoning else { return Value::Null };
     match (reasoning.budget_tokens, reasoning.effort) {
         (Some(budget), _) => {
-            let budget = budget.0.max(THINKING_TOKENS_MIN).min(prompt.request.max_tokens.saturating_sub(1));
+            let (asked, limit) = (budget.0.max(THINKING_TOKENS_MIN), prompt.request.max_tokens);
+            let budget = if asked < limit { asked } else { limit / 2 };
             (budget >= THINKING_TOKENS_MIN && !prompt.has_lost_thinking())
                 .then(|| json!({"type": "enabled", "budget_tokens": budget}))
                 .into()
@@ -28,35 +29,34 @@ pub fn effort(prompt: &Prompt) -> Option<Effort> {
     prompt.spec.effort().filter(|effort| *effort != Effort::None)
 }
 
-/// Claude takes only closed objects with no bounds. The answer is still checked by the whole schema.
-pub fn strict_schema(schema: &Value) -> Value {
-    const BOUNDS: [&str; 11] = [
-        "minimum",
-        "maximum",
-        "exclusiveMinimum",
-        "exclusiveMaximum",
-        "multipleOf",
-        "minLength",
-        "maxLength",
-        "minItems",
-        "maxItems",
-        "uniqueItems",
-        "$schema",
-    ];
-    let Value::Object(node) = schema else { return schema.clone() };
+/// Claude takes only closed objects with no bounds. `None` if the schema cannot be put that way, which
+/// leaves it to the prompt. Either way the answer is checked by the whole schema.
+pub fn strict_schema(schema: &Value) -> Option<Value> {
     let mut strict = json!({});
-    for (keyword, value) in node.iter().filter(|(keyword, _)| !BOUNDS.contains(&keyword.as_str())) {
+    for (keyword, value) in schema.as_object()? {
         strict[keyword] = match (keyword.as_str(), value) {
-            ("properties" | "$defs" | "definitions", Value::Object(named)) => {
-                named.iter().map(|(name, inner)| (name.clone(), strict_schema(inner))).collect()
+            (
+                "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" | "minLength",
+                _,
+            )
+            | ("maxLength" | "minItems" | "maxItems" | "uniqueItems" | "pattern" | "format" | "$schema", _) => {
+                continue;
             }
-            ("anyOf" | "allOf", Value::Array(options)) => options.iter().map(strict_schema).collect(),
-            ("items", _) => strict_schema(value),
-            _ => value.clone(),
+            ("properties", Value::Object(named)) => named
+                .iter()
+                .map(|(name, inner)| Some((name.clone(), strict_schema(inner)?)))
+                .collect::<Option<_>>()?,
+            ("anyOf", Value::Array(options)) => options.iter().map(strict_schema).collect::<Option<_>>()?,
+            ("items", _) => strict_schema(value)?,
+            ("type" | "required" | "enum" | "const" | "title" | "description" | "default", _)
+            | ("additionalProperties", Value::Bool(false)) => value.clone(),
+            _ => return None,
         };
     }
-    if schema["type"] == "object" {
+    let types = schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
+    if types.iter().any(|name| name == "object") {
+        schema.get("properties")?;
         strict["additionalProperties"] = false.into();
     }
-    strict
+    ["type", "anyOf", "enum", "const"].iter().find_map(|keyword| schema.get(keyword)).map(|_| strict)
 }

@@ -29,6 +29,9 @@ const CONTEXT_OVERFLOW: [&str; 8] = [
     "exceeds the available context size",
 ];
 
+const FILTERED: [&str; 4] =
+    ["\"content_filter\"", "content_policy_violation", "ContentPolicyViolationError", "flagged_input"];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Retry {
     Never,
@@ -99,7 +102,7 @@ impl Failure {
         // Bedrock also says "too many tokens" of its rate limit.
         let is_overflow =
             mentions(&CONTEXT_OVERFLOW) || (retry == Retry::Never && mentions(&["too many tokens"]));
-        let kind = match (is_overflow, mentions(&["\"content_filter\""])) {
+        let kind = match (is_overflow, mentions(&FILTERED)) {
             (true, _) => FailureKind::ContextOverflow,
             (_, true) => FailureKind::Filtered,
             _ => FailureKind::Other,

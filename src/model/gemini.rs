@@ -103,7 +103,7 @@ fn parts(entry: &Entry) -> Vec<Value> {
     };
     // Results are matched by order, unless Gemini itself gave the call an id.
     let with_id = |mut call: Value, id: &str| {
-        if !id.starts_with("call_") {
+        if id.strip_prefix("call_").is_none_or(|rest| uuid::Uuid::try_parse(rest).is_err()) {
             call["id"] = id.into();
         }
         call
@@ -164,6 +164,7 @@ impl Decoder for GeminiDecoder {
                     }
                     continue;
                 }
+                None if part.get("inlineData").is_some() => reply.unsupported = Some("a file"),
                 None if is_signed => reply.write_apart(text),
                 None => reply.write(text),
             }

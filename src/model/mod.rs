@@ -86,6 +86,11 @@ trait Adapter: Send + Sync {
         false
     }
 
+    /// Whether some servers, as xAI's, leave reasoning outside the output limit.
+    fn may_reason_past_limit(&self) -> bool {
+        false
+    }
+
     /// Whether a refusal has taught the adapter to word the request another way.
     fn learn(&self, _refusal: &str) -> bool {
         false

@@ -81,6 +81,10 @@ impl Adapter for OpenAiChat {
         })
     }
 
+    fn may_reason_past_limit(&self) -> bool {
+        true
+    }
+
     fn tool_prompt_tokens(&self) -> u64 {
         openai::TOOL_PROMPT_TOKENS
     }
@@ -159,6 +163,7 @@ struct Choice {
 struct Delta {
     content: Option<String>,
     refusal: Option<String>,
+    images: Option<Vec<serde::de::IgnoredAny>>,
     tool_calls: Option<Vec<Value>>,
     reasoning: Option<String>,
     reasoning_content: Option<String>,
@@ -246,6 +251,9 @@ fn read_delta(delta: Delta, reply: &mut Reply) {
         if let Value::Array(details) = details {
             add_detail(details, detail);
         }
+    }
+    if delta.images.is_some_and(|images| !images.is_empty()) {
+        reply.unsupported = Some("an image");
     }
     reply.write(&delta.content.unwrap_or_default());
     reply.write(&delta.refusal.unwrap_or_default());

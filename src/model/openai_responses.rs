@@ -154,7 +154,7 @@ impl Decoder for ResponsesDecoder {
         ];
         Reported {
             cost: openai::reported_cost(&self.counts, self.cost_source),
-            long_cache_write_tokens: self.counts.get(&long_lived).unwrap_or(0),
+            long_cache_write_tokens: self.counts.get(&long_lived),
             ..Reported::of(tokens, input.is_some() && generated.is_some())
         }
     }

@@ -33,7 +33,10 @@ struct Binder {
 
 impl Binder {
     fn new(adapter: &dyn Adapter, spec: &ModelConfigSpec, request: &Request) -> Self {
-        let model = format!("{:?}/{:?}/{}", spec.provider, spec.api_format.unwrap_or_default(), spec.model);
+        // Encrypted thinking opens only for the account that it was made for.
+        let model = fingerprint(
+            json!([adapter.url(spec), spec.model, spec.api_key_secret_ref]).to_string().as_bytes(),
+        );
         let mut binder = Self { model, past: adapter.binds_thinking(spec).then(|| Context::new(&SHA256)) };
         binder.absorb(|| json!([request.system, request.tools]));
         binder

@@ -40,6 +40,8 @@ pub(super) struct Reply {
     /// How much has been written, of every kind.
     pub bytes: usize,
     pub model: Option<String>,
+    /// A kind of content that was written and cannot be kept.
+    pub unsupported: Option<&'static str>,
     pub stop: Option<Stop>,
     pub closed: bool,
 }

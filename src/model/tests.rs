@@ -168,3 +168,22 @@ proptest! {
         prop_assert!(!is_final || tokens.total_tokens == tokens.input_tokens + tokens.generated());
     }
 }
+
+#[test]
+fn claude_is_held_to_a_schema_only_if_closing_it_keeps_its_meaning() {
+    let nullable = |mut number: Value| {
+        number["type"] = "integer".into();
+        json!({"type": ["object", "null"], "properties": {"minimum": number}})
+    };
+    let mut closed = nullable(json!({}));
+    closed["additionalProperties"] = false.into();
+    assert_eq!(claude::strict_schema(&nullable(json!({"minimum": 1}))), Some(closed));
+    for open in [
+        json!({"type": "object"}),
+        json!({"type": "object", "additionalProperties": {"type": "integer"}}),
+        json!({"oneOf": []}),
+        json!({}),
+    ] {
+        assert_eq!(claude::strict_schema(&json!({"type": "array", "items": open})), None);
+    }
+}

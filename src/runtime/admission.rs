@@ -1,10 +1,14 @@
 //! Refuses what cannot be served, before anything is stored or spent.
 
+use serde_json::Value;
+
 use crate::a2a::{
     self, Error, ErrorKind, Message, Part, Role, SendRequest, Task, TaskState, budget::Budget, extensions,
 };
 
 const ID_BYTES_MAX: usize = 256;
+/// A message comes back inside its task, which other clients' parsers must still read.
+const NESTING_MAX: usize = 64;
 
 /// What a request's metadata says.
 pub(super) struct Terms {
@@ -30,6 +34,10 @@ pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
     for (index, part) in message.parts.iter().enumerate() {
         check_part(index, part)?;
     }
+    let of_parts = message.parts.iter().flat_map(|part| part.data.iter().chain(part.metadata.values()));
+    if of_parts.chain(message.metadata.values()).any(|value| nesting(value) > NESTING_MAX) {
+        return invalid(&format!("a message's data and metadata may be nested at most {NESTING_MAX} deep"));
+    }
     let modes = &configuration.accepted_output_modes;
     let takes_text = |mode: &String| {
         ["text", "text/*", "*/*", "text/markdown", a2a::JSON].contains(&&**mode)
@@ -49,6 +57,11 @@ pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
         depth: metadata.get(extensions::DEPTH).and_then(|depth| depth.as_f64()).unwrap_or(0.0) as u64,
         on_behalf_of: origin.map(|name| format!("{name:.ID_BYTES_MAX$}")),
     })
+}
+
+fn nesting(value: &Value) -> usize {
+    let (items, fields) = (value.as_array().into_iter().flatten(), value.as_object().into_iter().flatten());
+    items.chain(fields.map(|(_, field)| field)).map(|inner| nesting(inner) + 1).max().unwrap_or(0)
 }
 
 fn check_part(index: usize, part: &Part) -> Result<(), Error> {

@@ -9,6 +9,7 @@ use super::{live::Halt, now, turn::Turn, verdict::Verdict};
 use crate::{
     a2a::{Error, ErrorKind, budget::Budget, extensions::Reason},
     accounting::{Cap, Charge, Incurred, Meters, Outcome, Plan, Pricing, Room, Shortfall},
+    api::ModelConfigSpec,
     conversation::Message,
 };
 
@@ -70,11 +71,7 @@ impl Turn {
             model: self.model().map(|model| model.spec.model.to_string()).unwrap_or_default(),
             input_tokens,
             max_tokens,
-            // A fallback that is priced in another currency cannot be held to a cost limit.
-            pricing: self
-                .model()
-                .and_then(|model| model.spec.pricing.clone())
-                .filter(|own| self.pricing().is_some_and(|main| main.currency == own.currency)),
+            pricing: self.pricing().cloned(),
             task_rooms: self.task_rooms().into(),
             periods: bundle
                 .budget
@@ -121,7 +118,7 @@ impl Turn {
             self.task_rooms().iter().fold(Cap::default(), |tightest, room| tightest.tighter(room.left()));
         let cap = left.grant(Charge::at_most(self.next_input_tokens(), 0, self.pricing()), children);
         let time = self.time_left() - (self.time_left() / 10).min(DEADLINE_MARGIN_MAX);
-        let currency = self.pricing().map(|pricing| pricing.currency.clone());
+        let currency = self.currency().cloned();
         Budget { cap, currency, deadline: Some(now().saturating_add(time).unwrap_or(Timestamp::MAX)) }
     }
 
@@ -164,7 +161,24 @@ impl Turn {
         ]
     }
 
+    /// Whether a cost limit that applies could not be held with this model.
+    pub fn escapes_cost_limit(&self, model: &ModelConfigSpec) -> bool {
+        let is_limited =
+            self.work.allowance.cost.is_some() || self.runtime.config().bundle.budget.limits_cost();
+        is_limited && self.comparable_pricing(model).is_none()
+    }
+
+    /// Budgets are in the first model's currency, whichever model answers.
+    fn currency(&self) -> Option<&String> {
+        let first = self.config.model.as_ref().map_or(&self.config.bundle.model, |model| &model.spec);
+        first.pricing.as_ref().map(|pricing| &pricing.currency)
+    }
+
+    fn comparable_pricing<'a>(&self, model: &'a ModelConfigSpec) -> Option<&'a Pricing> {
+        model.pricing.as_ref().filter(|pricing| Some(&pricing.currency) == self.currency())
+    }
+
     fn pricing(&self) -> Option<&Pricing> {
-        self.model().map_or(&self.config.bundle.model, |model| &model.spec).pricing.as_ref()
+        self.comparable_pricing(self.model().map_or(&self.config.bundle.model, |model| &model.spec))
     }
 }

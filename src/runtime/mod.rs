@@ -161,7 +161,14 @@ impl Runtime {
             );
         }
         let mut turn = if message.task_id.is_empty() {
-            Turn::of_new_task(self, &caller, message, terms).await?
+            let key = opening::request_key(&caller, &message);
+            match (Turn::of_new_task(self, &caller, message, key.clone(), terms).await, key) {
+                // A retry may come after its budget's deadline, or after the model has changed.
+                (Err(_), Some(key)) if let Some(id) = self.store.requested(&key).await? => {
+                    return self.repeat(&caller, &id, push).await;
+                }
+                (turn, _) => turn?,
+            }
         } else {
             let saved = self.saved(&caller, &message.task_id).await?;
             let is_same = |old: &Message| {
@@ -169,17 +176,17 @@ impl Runtime {
                     == (&message.message_id, &message.parts, &message.metadata)
             };
             if saved.stored.task.history.iter().skip(1).any(is_same) {
-                return self.follow(&caller, &message.task_id).await;
+                return self.repeat(&caller, &message.task_id, push).await;
             }
             admission::check_continuation(&saved.stored.task, &message)?;
             Turn::of_reply(self, &caller, saved, message, terms).await?
         };
-        turn.push = push.map(|mut target| {
+        turn.push = push.clone().map(|mut target| {
             target.config.task_id = turn.task_id().into();
             target
         });
         match self.launch(turn).await? {
-            Err(StoreError::Repeated(id)) => self.follow(&caller, &id).await,
+            Err(StoreError::Repeated(id)) => self.repeat(&caller, &id, push).await,
             outcome => Ok(outcome?),
         }
     }
@@ -291,8 +298,19 @@ impl Runtime {
         Ok(accepted.map(|()| subscription))
     }
 
-    /// The task, wherever it has got to.
-    async fn follow(&self, caller: &Caller, id: &str) -> Result<Subscription, Error> {
+    /// Answers a retry with the task, wherever it has got to.
+    async fn repeat(
+        &self,
+        caller: &Caller,
+        id: &str,
+        push: Option<PushTarget>,
+    ) -> Result<Subscription, Error> {
+        if let Some(mut target) = push
+            && !self.pushes(caller, id).await?.iter().any(|known| known.id == target.config.id)
+        {
+            target.config.task_id = id.into();
+            self.add_push(caller, target).await?;
+        }
         match self.live(caller, id) {
             Some(live) => Ok(live.subscribe()),
             None => self.get(caller, id).await.map(Subscription::at_rest),

@@ -16,7 +16,7 @@ use crate::{
     accounting::Outcome,
     bundle::fingerprint,
     conversation,
-    store::{Claim, Saved, StoredTask},
+    store::{self, Claim, Saved, StoredTask},
 };
 
 /// The most delegations that may lie above a task.
@@ -28,7 +28,7 @@ fn working() -> TaskStatus {
 
 /// The same caller sending the same message is a retry. Clients reuse ids for other messages, so the
 /// content counts too, and strangers who share the anonymous identity must not meet by a short id.
-fn request_key(caller: &Caller, message: &Message) -> Option<String> {
+pub(super) fn request_key(caller: &Caller, message: &Message) -> Option<String> {
     let is_guessable = *caller == Caller::Anonymous && message.message_id.len() < 16;
     (!is_guessable).then(|| fingerprint(&serde_json::to_vec(&(caller.name(), message)).unwrap_or_default()))
 }
@@ -38,6 +38,7 @@ impl Turn {
         runtime: &Arc<Runtime>,
         caller: &Caller,
         mut message: Message,
+        request_key: Option<String>,
         terms: Terms,
     ) -> Result<Self, Error> {
         let new_id = || uuid::Uuid::now_v7().to_string();
@@ -46,7 +47,7 @@ impl Turn {
             &message.parts,
             Some(config.model.as_ref().map_or(&config.bundle.model, |model| &model.spec)),
         )?;
-        let (request_key, mut messages) = (request_key(caller, &message), Vec::new());
+        let mut messages = Vec::new();
         if message.context_id.is_empty() {
             message.context_id = new_id();
         } else {
@@ -145,7 +146,7 @@ impl Turn {
         runtime: &Arc<Runtime>,
         Saved { stored, work, mut messages, calls }: Saved,
     ) -> Result<Self, Error> {
-        let work = work.as_deref().map(serde_json::from_str).transpose();
+        let work = work.as_deref().map(store::from_stored_json).transpose();
         let work = work.map_err(|error| {
             ErrorKind::Internal.because(format!("the task's checkpoint cannot be read: {error}"))
         })?;

@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use super::{Caller, Config, Runtime};
 use crate::{
     a2a::{Error, ErrorKind, Event, PushConfig, v03},
+    bundle::fingerprint,
     http::{self, Trust, retry::backoff},
     store::{DuePush, PushTarget},
 };
@@ -31,7 +32,7 @@ fn not_supported() -> Error {
         .because("this agent sends no push notifications; spec.pushNotifications turns them on")
 }
 
-/// Checks a target, and gives it an id if it has none.
+/// Checks a target, and gives it an id if it has none: the same one when it is sent again.
 pub(super) fn admit(config: &Config, mut target: PushTarget) -> Result<PushTarget, Error> {
     let policy = config.bundle.push_notifications.as_ref().ok_or_else(not_supported)?;
     let invalid =
@@ -53,7 +54,7 @@ pub(super) fn admit(config: &Config, mut target: PushTarget) -> Result<PushTarge
         ));
     }
     if id.is_empty() {
-        target.config.id = uuid::Uuid::now_v7().to_string();
+        target.config.id = fingerprint(json!(target.config).to_string().as_bytes());
     }
     Ok(target)
 }

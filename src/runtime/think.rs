@@ -73,17 +73,21 @@ impl Turn {
         self.config.models().nth(self.model_index)
     }
 
-    /// Moves on, for the rest of the turn, to the next model that can read the task's files.
+    /// Moves on, for the rest of the turn, to the next model that can read the files which this one
+    /// can, and be held to the budget.
     fn fall_back(&mut self) -> bool {
-        let files = match self.own_messages().first() {
-            Some(Message::User { files, .. }) => files.as_slice(),
-            _ => &[],
+        let files = || {
+            self.messages.iter().flat_map(|message| match message {
+                Message::User { files, .. } => files.as_slice(),
+                _ => &[],
+            })
+        };
+        let will_do = |next: &Model| {
+            files().all(|file| next.spec.takes(file) || self.model().is_some_and(|now| !now.spec.takes(file)))
+                && !self.escapes_cost_limit(&next.spec)
         };
         let mut later = self.config.models().enumerate().skip(self.model_index + 1);
-        let Some((index, model)) = later.find(|(_, model)| files.iter().all(|file| model.spec.takes(file)))
-        else {
-            return false;
-        };
+        let Some((index, model)) = later.find(|(_, model)| will_do(model)) else { return false };
         tracing::warn!(task = self.task_id(), model = &*model.spec.model, "falling back");
         drop(later);
         self.model_index = index;

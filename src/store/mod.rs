@@ -4,7 +4,7 @@ pub mod sqlite;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     a2a::{PushConfig, Task, TaskState},
@@ -33,6 +33,14 @@ pub enum StoreError {
 }
 
 pub type Result<T> = std::result::Result<T, StoreError>;
+
+/// What was read from outside within the parser's limit of nesting lies a few levels deeper in a
+/// stored document, and must still be read back.
+pub fn from_stored_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    let mut parser = serde_json::Deserializer::from_str(text);
+    parser.disable_recursion_limit();
+    T::deserialize(&mut parser)
+}
 
 /// A task and whose it is.
 #[derive(Clone, Debug)]
@@ -145,6 +153,9 @@ pub trait Store: Send + Sync {
     async fn adopt_orphans(&self) -> Result<Vec<Saved>>;
 
     async fn task(&self, id: &str) -> Result<Option<StoredTask>>;
+
+    /// The id of the task that was claimed with this request key.
+    async fn requested(&self, key: &str) -> Result<Option<String>>;
 
     async fn saved(&self, id: &str) -> Result<Option<Saved>>;
 

@@ -23,6 +23,7 @@ pub fn bad_objects() -> Vec<(Value, &'static str)> {
         (model(json!({"provider": "Gemini", "apiFormat": "Responses"})), "apiFormat is only"),
         (model(json!({"apiFormat": "Responses", "maxTokens": "8"})), "maxTokens of 16"),
         (model(json!({"reasoning": {"budgetTokens": 2000}})), "reasoning.budgetTokens"),
+        (model(json!({"provider": "Anthropic", "reasoning": {"budgetTokens": "9000"}})), "below maxTokens"),
         (model(json!({"cacheLifetime": "1h"})), "cacheLifetime is only"),
         (bad(json!({"pushNotifications": {"allowedUrls": []}})), "spec.pushNotifications.allowedUrls"),
         (bad(json!({"modelConfig": null})), "spec.modelConfig"),

@@ -148,6 +148,7 @@ async fn bad_requests_get_the_right_error_and_spend_nothing() {
         (send("message.parts", json!([{"text": "a", "url": "b"}])), -32602),
         (send("message.contextId", json!("x".repeat(300))), -32602),
         (send("message.metadata", (0..200).fold(json!({}), |inner, _| json!({"a": inner}))), -32602),
+        (send("message.parts", json!([{"data": (0..70).fold(json!(1), |inner, _| json!([inner]))}])), -32602),
         (send("configuration.historyLength", json!(-1)), -32602),
         (elsewhere, -32602),
         (("ListTasks", json!({"pageSize": 101})), -32602),
@@ -223,7 +224,9 @@ async fn a_retried_send_gets_the_first_task_and_pays_once_even_across_a_restart(
     gate.cancel();
     assert_eq!(last_update(&retry.rest().await)["taskId"], id);
     agent.restart().await;
-    let again = agent.send_with(params.clone()).await;
+    let mut late = params.clone();
+    late["metadata"] = json!({crate::support::BUDGET: {"budget": {"deadline": "2000-01-01T00:00:00Z"}}});
+    let again = agent.send_with(late).await;
     assert_eq!((&again["id"], answer(&again)), (&id, "Hello, world."));
 
     let at_once = message("Hi");

@@ -112,3 +112,17 @@ async fn a_target_that_the_agent_does_not_allow_is_refused_before_anything_is_sp
     }
     assert_eq!(agent.provider.requests().len(), 0);
 }
+
+#[tokio::test]
+async fn a_retried_send_adds_its_target_once() {
+    let (receiver, agent, url) = Receiver::start().await;
+    let mut params = notifying(Value::Null);
+    let id = agent.send_with(params.clone()).await["id"].take();
+    params["configuration"]["taskPushNotificationConfig"] = json!({"url": url});
+    for _ in 0..2 {
+        assert_eq!(agent.send_with(params.clone()).await["id"], id);
+    }
+    assert_eq!(receiver.next().await.1["task"]["id"], id);
+    let listed = agent.result("ListTaskPushNotificationConfigs", json!({"taskId": id})).await;
+    assert_eq!(listed["configs"].as_array().unwrap().len(), 1);
+}

@@ -101,6 +101,11 @@ impl Store for Sqlite {
             .await
     }
 
+    async fn requested(&self, key: &str) -> Result<Option<String>> {
+        let key = key.to_owned();
+        self.writer.run(move |db| tasks::requested(db, Some(&key))).await
+    }
+
     async fn saved(&self, id: &str) -> Result<Option<Saved>> {
         let id = id.to_owned();
         self.writer
@@ -161,7 +166,7 @@ impl<T: Serialize> ToSql for Json<T> {
 
 impl<T: DeserializeOwned> FromSql for Json<T> {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
-        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
+        super::from_stored_json(value.as_str()?).map(Self).map_err(FromSqlError::other)
     }
 }
 

@@ -10,6 +10,7 @@ use crate::{
 };
 
 /// A target that comes after its task is over is due at once, as it would hear nothing otherwise.
+/// Replacing one counts as an ending, so that a delivery still under way cannot mark it as told.
 pub(super) fn put(db: &Connection, target: &PushTarget) -> Result<()> {
     let PushConfig { task_id, id, .. } = &target.config;
     let others: i64 = db
@@ -19,8 +20,9 @@ pub(super) fn put(db: &Connection, target: &PushTarget) -> Result<()> {
         return Err(StoreError::TooManyPushTargets);
     }
     db.prepare_cached(
-        "INSERT OR REPLACE INTO pushes (task_id, id, target, endings, attempts, due_us)
-         VALUES (?1, ?2, ?3, 0, 0, (SELECT 0 FROM tasks WHERE id = ?1 AND state NOT IN (?4, ?5)))",
+        "INSERT INTO pushes (task_id, id, target, endings, attempts, due_us)
+         VALUES (?1, ?2, ?3, 0, 0, (SELECT 0 FROM tasks WHERE id = ?1 AND state NOT IN (?4, ?5)))
+         ON CONFLICT DO UPDATE SET target = ?3, endings = endings + 1, attempts = 0, due_us = coalesce(excluded.due_us, due_us)",
     )?
     .execute((
         task_id,

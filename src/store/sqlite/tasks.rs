@@ -17,11 +17,7 @@ pub(super) fn insert(
     request: Option<&str>,
 ) -> Result<()> {
     check_conversation(db, caller, &task.context_id)?;
-    if let Some(first) = db
-        .prepare_cached("SELECT id FROM tasks WHERE request = ?1")?
-        .query_row([request], |row| row.get(0))
-        .optional()?
-    {
+    if let Some(first) = requested(db, request)? {
         return Err(StoreError::Repeated(first));
     }
     let status = &task.status;
@@ -40,6 +36,13 @@ pub(super) fn insert(
         Json(task),
     ))?;
     Ok(())
+}
+
+pub(super) fn requested(db: &Connection, key: Option<&str>) -> Result<Option<String>> {
+    Ok(db
+        .prepare_cached("SELECT id FROM tasks WHERE request = ?1")?
+        .query_row([key], |row| row.get(0))
+        .optional()?)
 }
 
 pub(super) fn check_owner(db: &Connection, owner: &str, id: &str) -> Result<()> {

@@ -258,3 +258,24 @@ async fn a_model_that_never_stops_calling_tools_is_stopped_by_default() {
     assert!(status_text(&task).contains("budget.perTask.modelCalls allows 50"));
     assert_eq!(agent.provider.billed_tokens(), 50 * 110);
 }
+
+#[tokio::test]
+async fn deeply_nested_arguments_can_be_read_back_after_a_crash() {
+    let server = Mcp::start(&["echo"]).await;
+    let mut agent = with_tools(Api::OpenAI, &server, json!({"requireApproval": ["echo"]})).await;
+    agent
+        .provider
+        .script([Reply::calls(&[("echo", (0..126).fold(json!(1), |inner, _| json!({"a": inner})))])]);
+    let send = |agent: &crate::support::client::Client, method, params| agent.request(method, params).send();
+    let paused = send(&agent, "SendMessage", crate::support::client::message("Hi"))
+        .await
+        .unwrap()
+        .text()
+        .await
+        .unwrap();
+    let id =
+        regex::Regex::new(r#""task":\{"id":"([^"]+)""#).unwrap().captures(&paused).unwrap()[1].to_owned();
+    agent.restart().await;
+    let canceled = send(&agent, "CancelTask", json!({"id": id})).await.unwrap().text().await.unwrap();
+    assert!(canceled.contains("TASK_STATE_CANCELED"), "{canceled}");
+}

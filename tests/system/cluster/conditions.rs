@@ -4,8 +4,10 @@ use serde_json::{Value, json};
 
 use crate::support::{
     REASON, agent,
-    client::state,
-    cluster::{Namespace, condition},
+    bindings::{BINDINGS, Caller},
+    client::{message, state},
+    cluster::{NODE, Namespace, condition},
+    provider::Api,
     secret,
 };
 
@@ -158,4 +160,29 @@ async fn a_pod_that_cannot_start_says_why() {
         assert!(message.contains(words), "{message}");
     }
     namespace.kubectl("delete agents --all").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn a_late_fallback_is_awaited_and_then_answers_on_every_binding_under_a_signed_card() {
+    let namespace = Namespace::create("fallback").await;
+    let down = namespace.model(json!({"baseUrl": format!("http://{NODE}:1/v1"), "maxRetries": 0}));
+    namespace.apply(&[down, agent("helper", json!({"fallbackModelConfigs": ["spare"]}))]).await;
+    assert!(namespace.message_for("helper", "ModelConfigNotFound").await.contains("\"spare\""));
+    let mut spare = namespace.provider.model(Api::Bedrock, json!({}));
+    spare["metadata"]["name"] = "spare".into();
+    namespace.apply(&[spare, secret("key", "value", "an-access-key")]).await;
+    namespace.ready("helper").await;
+
+    let client = namespace.client("helper").await;
+    for binding in BINDINGS {
+        Caller::new(&client).stream(binding, message("Hi")).await.unwrap();
+    }
+    assert_eq!(namespace.usage_after("helper", 4).await["models"][0]["totalTokens"], 440);
+    let card = async || client.get("/.well-known/agent-card.json").await.json::<Value>().await.unwrap();
+    let signed = card().await;
+    assert_eq!(signed["signatures"].as_array().unwrap().len(), 3);
+    namespace.patch("agent/helper", json!({"spec": {"systemMessage": "Be kind."}})).await;
+    namespace.ready("helper").await;
+    assert_eq!(card().await, signed);
 }

@@ -72,8 +72,7 @@ async fn a_chain_of_three_is_approved_at_the_root_after_every_pod_is_replaced() 
         assert_eq!(namespace.usage_after(name, 1).await["totalTokens"], tokens);
     }
     let log = namespace.kubectl("logs deployment/leaf").await;
-    let approver =
-        r#""approved_by":"system:serviceaccount:chain:middle for system:serviceaccount:chain:default""#;
+    let approver = r#""approved_by":"system:serviceaccount:chain:middle for system:serviceaccount:chain:root for system:serviceaccount:chain:default""#;
     assert!(log.lines().any(|line| line.contains("delete_pod") && line.contains(approver)), "{log}");
 }
 

@@ -211,11 +211,36 @@ async fn a_long_context_and_a_long_lived_cache_have_their_own_prices() {
         Reply::answer().billing(200_000, 1000),
         Reply::of([cached, text("Yes"), Step::Stop("stop"), Step::Close]).billing(1, 1000),
     ]);
-    for amount in [0.61, 2.795] {
+    let undivided =
+        json!({"type": "message_start", "message": {"usage": {"cache_creation_input_tokens": 300_000}}});
+    let by_gateway = json!({"type": "message_delta", "usage": {"output_tokens": 10, "cost": 0.5}});
+    agent.provider.script([
+        Reply::of([Step::Event(undivided), text("Yes"), Step::Stop("stop"), Step::Close]).billing(0, 1000),
+        Reply::of([text("Yes"), Step::Stop("stop"), Step::Event(by_gateway), Step::Close]),
+    ]);
+    for amount in [0.61, 2.795, 3.62, 0.5] {
         assert_eq!(
             agent.send("Hi").await["metadata"][crate::support::BUDGET]["incurred"]["cost"]["amount"],
             amount
         );
     }
     assert!(agent.provider.last_request().text.contains(r#""ttl":"1h""#));
+}
+
+#[tokio::test]
+async fn a_reply_that_thought_past_its_limit_or_holds_an_image_is_not_complete() {
+    let agent = Laptop::start(Api::Gemini, json!({"maxTokens": 100})).await;
+    let usage = json!({"promptTokenCount": 9, "candidatesTokenCount": 41, "thoughtsTokenCount": 60, "totalTokenCount": 110});
+    let image = json!({"candidates": [{"content": {"parts": [{"inlineData": {"mimeType": "image/png", "data": ""}}]}}]});
+    agent.provider.script([
+        Reply::of([text("Half"), Step::Stop("stop"), Step::Event(json!({"usageMetadata": usage}))]),
+        Reply::of([text("Here:"), Step::Event(image), Step::Stop("stop")]),
+    ]);
+    for reason in ["OutputLimit", "ProviderError"] {
+        let task = agent.send("Hi").await;
+        assert_eq!(
+            (verdict(&task), &task["metadata"][USAGE]["totalTokens"]),
+            (("FAILED", reason), &json!(110))
+        );
+    }
 }

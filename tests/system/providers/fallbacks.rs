@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     BUDGET, USAGE,
-    client::{answer, state},
+    client::{answer, follow_up, message, state},
     process::Laptop,
     provider::{Api, Provider, Reply, Step, text},
 };
@@ -40,4 +40,37 @@ async fn a_cost_budget_holds_at_the_fallbacks_price() {
     assert_eq!(state(&agent.send("Hi").await), "COMPLETED");
     assert_eq!(agent.provider.last_request().body["max_tokens"], 8192);
     assert!(spare.last_request().body["inferenceConfig"]["maxTokens"].as_u64().unwrap() < 500);
+}
+
+#[tokio::test]
+async fn a_fallback_that_cannot_be_held_to_the_budget_or_read_the_conversation_is_passed_over() {
+    let (wrong, right) = (Provider::start().await, Provider::start().await);
+    let priced = |currency: &str| json!({"maxRetries": 0, "pricing": {"currency": currency, "inputPerMillion": 1, "outputPerMillion": 1}});
+    let names = ["unpriced", "dollars", "no-pdf", "right"];
+    let mut models = [
+        wrong.model(Api::OpenAI, json!({})),
+        wrong.model(Api::OpenAI, priced("USD")),
+        wrong.model(Api::Ollama, priced("JPY")),
+        right.model(Api::Responses, priced("JPY")),
+    ];
+    models.iter_mut().zip(names).for_each(|(model, name)| model["metadata"]["name"] = name.into());
+    let agent =
+        Laptop::with(Api::Responses, priced("JPY"), json!({"fallbackModelConfigs": names}), &models).await;
+    let thoughtful = Reply::of([Step::Think("secret"), text("Yes"), Step::Stop("stop")]);
+    agent.provider.script([
+        thoughtful,
+        Reply::refusal(500, json!("down")),
+        Reply::refusal(403, json!({"metadata": {"flagged_input": ""}})),
+    ]);
+    let mut params = message("Read");
+    params["message"]["parts"][0] = json!({"raw": "JVBERg==", "mediaType": "application/pdf"});
+    let mut params = follow_up(&agent.send_with(params).await, "Page 2?");
+    params["metadata"] = json!({BUDGET: {"budget": {"cost": {"amount": 10, "currency": "JPY"}}}});
+    assert_eq!((state(&agent.send_with(params).await), wrong.requests().len()), ("COMPLETED", 0));
+    let sent = right.last_request().text;
+    assert!(
+        sent.contains("JVBERg==") && !sent.contains("secret"),
+        "another account's thinking stays out: {sent}"
+    );
+    assert_eq!(agent.send("Hi").await["metadata"][crate::support::REASON], "ModelRefused");
 }
