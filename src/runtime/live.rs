@@ -1,9 +1,12 @@
 //! A running turn in memory. What it has said is held once and each reader has a cursor into it, so
 //! a slow reader costs nothing and holds nobody up.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
 
 use crate::{
     a2a::{
@@ -15,6 +18,8 @@ use crate::{
 
 /// Bounds the memory that one write to a reader takes.
 const EVENTS_AT_ONCE_MAX: usize = 128;
+/// Chunks that follow each other this closely share a write. The first chunk and the ending never wait.
+const GATHERING_TIME: Duration = Duration::from_millis(2);
 
 pub(super) const ANSWER_ARTIFACT: &str = "answer";
 pub(super) const RESULT_ARTIFACT: &str = "result";
@@ -138,7 +143,7 @@ impl Live {
         let next_item = item.min(progress.items.len());
         let snapshot = self.task_with(&progress.answer, &progress.items[..next_item]);
         drop(progress);
-        Subscription { snapshot, source: Some((self.clone(), receiver)), next_item }
+        Subscription { snapshot, source: Some((self.clone(), receiver)), next_item, quiet_until: None }
     }
 
     fn task_with(&self, answer: &str, items: &[Item]) -> Task {
@@ -160,12 +165,13 @@ pub struct Subscription {
     /// `None` once there is nothing more to come.
     source: Option<(Arc<Live>, watch::Receiver<Progress>)>,
     next_item: usize,
+    quiet_until: Option<Instant>,
 }
 
 impl Subscription {
     /// For a task that is paused or over, and so has no events to come.
     pub(super) fn at_rest(snapshot: Task) -> Self {
-        Self { snapshot, source: None, next_item: 0 }
+        Self { snapshot, source: None, next_item: 0, quiet_until: None }
     }
 
     /// The task at the moment of subscribing. It can be taken once.
@@ -176,6 +182,12 @@ impl Subscription {
     /// The events since the last call, or `None` after the ending. Safe to cancel.
     pub async fn next(&mut self) -> Option<Result<Vec<Event>, Error>> {
         let ((live, receiver), first) = (self.source.as_mut()?, self.next_item);
+        if let Some(time) = self.quiet_until.take() {
+            let is_due = |progress: &Progress| {
+                progress.items.len() >= first + EVENTS_AT_ONCE_MAX || progress.ending.is_some()
+            };
+            let _ = timeout_at(time, receiver.wait_for(is_due)).await;
+        }
         let progress = receiver
             .wait_for(|progress| progress.items.len() > first || progress.ending.is_some())
             .await
@@ -215,7 +227,10 @@ impl Subscription {
                 Ok(events)
             }
             Some(Err(error)) if events.is_empty() => Err(error.clone()),
-            _ => return Some(Ok(events)),
+            _ => {
+                self.quiet_until = Some(Instant::now() + GATHERING_TIME);
+                return Some(Ok(events));
+            }
         };
         drop(progress);
         self.source = None;
