@@ -2,6 +2,7 @@
 
 mod budget;
 mod call;
+mod difference;
 mod incurred;
 mod meters;
 mod money;

@@ -49,10 +49,16 @@ pub struct Summary {
 }
 
 /// One store's totals.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct StoreTotals {
-    /// The store's id, or `retired` for the sum of stores that are gone for good.
+    /// The store's id, or `retired` for the sum of stores that are gone for good and of what restored
+    /// backups lack.
     pub id: String,
+    /// When the pod that was last read had opened the store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub opened_at: Option<jiff::Timestamp>,
     /// Whether the store ends with its pod.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ephemeral: bool,

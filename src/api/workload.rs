@@ -24,6 +24,10 @@ pub struct Storage {
     /// that it had scraped. Write it as `ephemeral: {}`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ephemeral: Option<Ephemeral>,
+    /// How long a task is kept after it has ended, such as `720h`. Its turn then leaves its
+    /// conversation too. Totals do not change. Without it, tasks are kept for ever.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Duration>,
 }
 
 /// The agent's volume claim.

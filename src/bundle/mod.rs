@@ -8,12 +8,14 @@ use std::{collections::BTreeSet, fmt::Write};
 
 use aws_lc_rs::digest::{SHA256, digest};
 pub use identity::{Audience, service_account_subject};
-pub use report::{Problem, ProblemKind, Report};
+pub use report::{Opening, Problem, ProblemKind, Report};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::accounting::Meters;
-use crate::api::{Access, AgentBudget, ModelConfigSpec, ObjectName, PushNotifications, SecretKeyRef};
+use crate::api::{
+    Access, AgentBudget, Duration, ModelConfigSpec, ObjectName, PushNotifications, SecretKeyRef,
+};
 pub use tools::{Delegate, McpServer, Remote};
 
 pub const PORT: u16 = 8080;
@@ -60,6 +62,7 @@ pub struct Bundle {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub handover: Option<Handover>,
     pub push_notifications: Option<PushNotifications>,
+    pub retention: Option<Duration>,
     pub access: Access,
     /// The token subject that may administer the agent.
     pub admin: String,

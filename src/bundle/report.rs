@@ -1,3 +1,4 @@
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::accounting::{Charge, Meters, Totals};
@@ -11,10 +12,20 @@ pub struct Report {
     pub bundle: String,
     pub problem: Option<Problem>,
     pub store_id: String,
+    pub opening: Opening,
     pub totals: Totals,
     pub charged: Meters,
     /// What the least of model calls would reserve. A budget with less left is spent.
     pub smallest_call: Charge,
+}
+
+/// The store as this process found it. Less than was seen before means that it is a restored backup.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Opening {
+    pub at: Timestamp,
+    /// With the calls of the tasks that were running.
+    pub totals: Totals,
+    pub charged: Meters,
 }
 
 impl Report {

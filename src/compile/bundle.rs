@@ -93,6 +93,7 @@ pub fn bundle(
         tool_result_bytes: agent.spec.max_tool_result_bytes.map_or(TOOL_RESULT_BYTES, |bytes| bytes.0),
         budget,
         handover: None,
+        retention: agent.spec.storage.as_ref().and_then(|storage| storage.retention),
         access: agent.access(),
         admin: service_account_subject(agent.namespace_name(), &agent.service_account_name()),
         controller: installation.controller_subject(),

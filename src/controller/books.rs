@@ -2,18 +2,25 @@
 
 use jiff::Timestamp;
 
-use crate::{accounting::Totals, api::StoreTotals};
+use crate::{accounting::Totals, api::StoreTotals, bundle::Opening};
 
 const RETIRED: &str = "retired";
 /// A volume may come back, so it keeps its own row until there are this many.
 const STORES_MAX: usize = 16;
 
-/// The rows and their sum after new `readings`. A store's row only ever rises, so a reading that is
+/// What a pod says of its store.
+#[derive(Clone)]
+pub(super) struct Statement {
+    pub row: StoreTotals,
+    pub opening: Opening,
+}
+
+/// The rows and their sum after new `readings`. The sum only ever rises, so a reading that is
 /// repeated, late or missed changes nothing. `open_stores` are those of pods that still exist.
 pub(super) fn project(
     known: &[StoreTotals],
     shown: Option<&Totals>,
-    readings: &[StoreTotals],
+    readings: &[Statement],
     open_stores: Option<&[String]>,
     now: Timestamp,
 ) -> (Vec<StoreTotals>, Totals) {
@@ -21,19 +28,18 @@ pub(super) fn project(
     let mut sum = Totals::default();
     sum.add_recent(shown.map_or(&[], |totals| &totals.recent_tasks));
     for reading in readings {
-        sum.add_recent(&reading.usage.recent_tasks);
-        match stores.iter_mut().find(|store| store.id == reading.id) {
-            Some(store) if reading.usage.follows(&store.usage) => {
-                (store.usage, store.charged) = (reading.usage.clone(), reading.charged)
+        sum.add_recent(&reading.row.usage.recent_tasks);
+        match stores.iter_mut().find(|store| store.id == reading.row.id) {
+            Some(store) => {
+                update(store, reading).into_iter().for_each(|lost| add_to_retired(&mut stores, lost))
             }
-            Some(_) => {}
-            None => stores.push(reading.clone()),
+            None => stores.push(reading.row.clone()),
         }
     }
     if let Some(open) = open_stores {
         // A store that was just read stays a row, or the same reading would be counted again.
         let is_closed = |id: &String| {
-            id != RETIRED && !open.contains(id) && readings.iter().all(|reading| reading.id != *id)
+            id != RETIRED && !open.contains(id) && readings.iter().all(|reading| reading.row.id != *id)
         };
         retire(&mut stores, is_closed);
     }
@@ -45,6 +51,24 @@ pub(super) fn project(
     (stores, sum)
 }
 
+/// If the store turns out to be a restored backup, gives what the row had and the backup lacks.
+fn update(store: &mut StoreTotals, Statement { row, opening }: &Statement) -> Option<StoreTotals> {
+    if row.opened_at < store.opened_at {
+        return None;
+    }
+    let is_restored = row.opened_at > store.opened_at && !opening.totals.follows(&store.usage);
+    let lost = is_restored.then(|| StoreTotals {
+        usage: std::mem::replace(&mut store.usage, opening.totals.clone()).beyond(&opening.totals),
+        charged: std::mem::replace(&mut store.charged, opening.charged.settled()).beyond(&opening.charged),
+        ..StoreTotals::default()
+    });
+    store.opened_at = row.opened_at;
+    if row.usage.follows(&store.usage) {
+        (store.usage, store.charged) = (row.usage.clone(), row.charged);
+    }
+    lost
+}
+
 /// Folds the stores that cannot come back into one row, so that status stays small.
 fn retire(stores: &mut Vec<StoreTotals>, is_closed: impl Fn(&String) -> bool) {
     let mut surplus = stores.len().saturating_sub(STORES_MAX);
@@ -53,13 +77,17 @@ fn retire(stores: &mut Vec<StoreTotals>, is_closed: impl Fn(&String) -> bool) {
         surplus = surplus.saturating_sub(usize::from(retires));
         retires
     });
-    for store in retiring.collect::<Vec<_>>() {
-        match stores.iter_mut().find(|row| row.id == RETIRED) {
-            Some(retired) => {
-                retired.usage.add(&store.usage);
-                retired.charged.add(&store.charged);
-            }
-            None => stores.insert(0, StoreTotals { id: RETIRED.into(), ephemeral: false, ..store }),
+    retiring.collect::<Vec<_>>().into_iter().for_each(|store| add_to_retired(stores, store));
+}
+
+fn add_to_retired(stores: &mut Vec<StoreTotals>, store: StoreTotals) {
+    match stores.iter_mut().find(|row| row.id == RETIRED) {
+        Some(retired) => {
+            retired.usage.add(&store.usage);
+            retired.charged.add(&store.charged);
+        }
+        None => {
+            stores.insert(0, StoreTotals { id: RETIRED.into(), ephemeral: false, opened_at: None, ..store })
         }
     }
 }
@@ -71,40 +99,61 @@ mod tests {
     use super::*;
     use crate::accounting::{ModelSpend, Spend, Tokens};
 
-    fn spend(store: &mut StoreTotals, total_tokens: u64) {
+    fn spend(store: &mut Statement, model: u64, total_tokens: u64) {
         let spend = Spend { tokens: Tokens { total_tokens, ..Tokens::default() }, ..Spend::default() };
-        store.usage.usage.record(&ModelSpend { model: "m".into(), spend });
+        store.row.usage.usage.record(&ModelSpend { model: model.to_string(), spend });
+    }
+
+    fn open(row: StoreTotals, second: usize) -> Statement {
+        let at = Timestamp::from_second(second as i64).unwrap();
+        let opening = Opening { at, totals: row.usage.clone(), charged: row.charged };
+        Statement { row: StoreTotals { opened_at: Some(at), ..row }, opening }
+    }
+
+    fn total(totals: &Totals) -> u64 {
+        totals.usage.spend.tokens.total_tokens
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() })]
 
-        /// Each step spends in the volume or in a new ephemeral store, and scrapes it in some way.
+        /// Each step spends in a new ephemeral store, or in the volume, which may first be backed up,
+        /// reopened or restored. It then scrapes in some way.
         #[test]
-        fn status_never_falls_and_ends_at_the_bill(steps in prop::collection::vec((any::<bool>(), 1..500u64, 0..3u8), 1..60)) {
+        fn status_never_falls_and_ends_at_the_bill(steps in prop::collection::vec((0..7u8, 1..500u64, 0..3u8), 1..60)) {
             let now = Timestamp::UNIX_EPOCH;
-            let mut volume = StoreTotals { id: "volume".into(), ephemeral: false, usage: Totals::default(), charged: Default::default() };
-            let (mut stores, mut shown, mut bill) = (Vec::new(), Totals::default(), 0);
-            for (number, (is_ephemeral, tokens, scrape)) in steps.into_iter().enumerate() {
-                let mut fresh = StoreTotals { id: format!("pod-{number}"), ephemeral: true, usage: Totals::default(), charged: Default::default() };
+            let mut volume = open(StoreTotals { id: "volume".into(), ..Default::default() }, 0);
+            let (mut stores, mut shown, mut bill, mut backup) = (Vec::new(), Totals::default(), 0, volume.row.clone());
+            for (number, (event, tokens, scrape)) in steps.into_iter().enumerate() {
+                let mut fresh = open(StoreTotals { id: format!("pod-{number}"), ephemeral: true, ..Default::default() }, 0);
+                let (stale, is_ephemeral, is_restored) = (volume.clone(), event < 2, event == 4);
+                match event {
+                    2 => backup = volume.row.clone(),
+                    3 => volume = open(volume.row, number + 1),
+                    4 => {
+                        // What was never scraped, and is in no backup, is beyond anyone's reach.
+                        (stores, shown) = project(&stores, Some(&shown), &[volume], Some(&[]), now);
+                        volume = open(backup.clone(), number + 1);
+                    }
+                    _ => {}
+                }
                 let store = if is_ephemeral { &mut fresh } else { &mut volume };
-                let stale = store.clone();
-                spend(store, tokens);
+                spend(store, tokens % 3, tokens);
                 bill += tokens;
                 let readings = match scrape {
-                    0 if !is_ephemeral => vec![],
+                    0 if !is_ephemeral && !is_restored => vec![],
                     1 => vec![store.clone(), stale, store.clone()],
                     _ => vec![store.clone()],
                 };
                 for _repeat in 0..2 {
-                    let before = shown.usage.spend.tokens.total_tokens;
+                    let before = total(&shown);
                     (stores, shown) = project(&stores, Some(&shown), &readings, Some(&[]), now);
-                    prop_assert!((before..=bill).contains(&shown.usage.spend.tokens.total_tokens));
+                    prop_assert!((before..=bill).contains(&total(&shown)));
                 }
                 prop_assert!(stores.len() <= 3);
             }
             let (_, shown) = project(&stores, Some(&shown), &[volume], Some(&[]), now);
-            prop_assert_eq!(shown.usage.spend.tokens.total_tokens, bill);
+            prop_assert_eq!(total(&shown), bill);
         }
     }
 }

@@ -15,7 +15,7 @@ use k8s_openapi::api::{
 use kube::{Api, Client, api::PostParams};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Key, Trigger, excerpt, lock, pods::PodFacts};
+use super::{Key, Trigger, books::Statement, excerpt, lock, pods::PodFacts};
 use crate::{
     api::StoreTotals,
     bundle::{Audience, HALT_PATH, PORT, REPORT_PATH, Report},
@@ -23,7 +23,7 @@ use crate::{
     http::{self, Events, Trust, retry::backoff},
 };
 
-const REPORT_BYTES_MAX: usize = 64 << 10;
+const REPORT_BYTES_MAX: usize = 128 << 10;
 const STORE_ID_BYTES_MAX: usize = 64;
 /// A pod sends keep-alives three times as often.
 const SILENCE_MAX: Duration = Duration::from_secs(30);
@@ -44,7 +44,7 @@ pub(super) enum Reading {
 struct Heard {
     reading: Reading,
     /// Outlasts the connection, and the pod, until status has it.
-    totals: Option<StoreTotals>,
+    totals: Option<Statement>,
 }
 
 struct Scrape {
@@ -64,7 +64,7 @@ pub(super) struct Scraper {
 pub(super) struct Scraped {
     /// By pod UID.
     pub readings: HashMap<String, Reading>,
-    pub totals: Vec<StoreTotals>,
+    pub totals: Vec<Statement>,
     /// The stores of the pods that exist, or `None` while some pod's store is unknown.
     pub open_stores: Option<Vec<String>>,
 }
@@ -105,7 +105,7 @@ impl Scraper {
             }
         }
 
-        let store_of = |uid: &String| Some(lock(&scrapes.get(uid)?.heard).totals.as_ref()?.id.clone());
+        let store_of = |uid: &String| Some(lock(&scrapes.get(uid)?.heard).totals.as_ref()?.row.id.clone());
         let mut scraped = Scraped {
             open_stores: pods.iter().map(|pod| store_of(&pod.uid)).collect(),
             ..Scraped::default()
@@ -115,6 +115,7 @@ impl Scraper {
             scraped.readings.insert(uid.clone(), heard.reading.clone());
             scraped.totals.extend(heard.totals.clone());
         }
+        scraped.totals.sort_by_key(|statement| statement.opening.at);
         scraped
     }
 
@@ -185,13 +186,15 @@ impl Connector {
             let report: Report = serde_json::from_str(&data)?;
             ensure!(report.store_id.len() <= STORE_ID_BYTES_MAX, "its store's id is too long");
             *failures = 0;
-            let totals = StoreTotals {
+            let row = StoreTotals {
+                opened_at: Some(report.opening.at),
                 id: report.store_id.clone(),
                 ephemeral: target.ephemeral,
                 usage: report.totals.clone(),
                 charged: report.charged,
             };
-            *lock(&target.heard) = Heard { reading: Reading::Report(Arc::new(report)), totals: Some(totals) };
+            let totals = Some(Statement { row, opening: report.opening.clone() });
+            *lock(&target.heard) = Heard { reading: Reading::Report(Arc::new(report)), totals };
             self.trigger.pull(&target.agent);
             tokio::time::sleep(READ_INTERVAL_MIN).await;
         }

@@ -39,7 +39,8 @@ pub fn strict_schema(schema: &Value) -> Option<Value> {
                 "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" | "minLength",
                 _,
             )
-            | ("maxLength" | "minItems" | "maxItems" | "uniqueItems" | "pattern" | "format" | "$schema", _) => {
+            | ("maxLength" | "minItems" | "maxItems" | "uniqueItems" | "pattern" | "format" | "$schema", _) =>
+            {
                 continue;
             }
             ("properties", Value::Object(named)) => named

@@ -16,12 +16,13 @@ mod replies;
 mod retries;
 mod think;
 mod turn;
+mod upkeep;
 mod verdict;
 mod work;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::Duration,
 };
 
@@ -37,7 +38,7 @@ use self::{
 };
 use crate::{
     a2a::{Error, ErrorKind, Message, SendRequest, Task, TaskState},
-    bundle::{ProblemKind, Report},
+    bundle::{Opening, Report},
     store::{PushTarget, Saved, Store, StoreError},
 };
 
@@ -74,6 +75,7 @@ pub struct Runtime {
     config: watch::Sender<Arc<Config>>,
     running: Mutex<HashMap<String, Arc<Live>>>,
     turns: TaskTracker,
+    opening: OnceLock<Opening>,
     /// Each turn that takes up a paused task.
     resumed: broadcast::Sender<Arc<Live>>,
     /// Fires when the report may have changed, and turns true when it never will again.
@@ -81,46 +83,20 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Fails the tasks that a crash cut off, with what they spent. Those that have children to cancel
-    /// first do so in the background.
     pub async fn start(store: Box<dyn Store>, config: Config) -> Result<Arc<Self>, Error> {
-        let (orphans, mut tool_changes) = (store.adopt_orphans().await?, config.tools.changes());
         let runtime = Arc::new(Self {
             store,
             config: watch::Sender::new(Arc::new(config)),
             running: Mutex::default(),
             turns: TaskTracker::new(),
+            opening: OnceLock::new(),
             resumed: broadcast::Sender::new(RESUMPTIONS_QUEUED_MAX),
             stopped: watch::Sender::new(false),
         });
-        let weak = Arc::downgrade(&runtime);
-        tokio::spawn(async move {
-            let mut logged = None;
-            while tool_changes.changed().await.is_ok()
-                && let Some(runtime) = weak.upgrade()
-            {
-                let problem =
-                    runtime.config().tools.problem().filter(|it| it.kind != ProblemKind::Connecting);
-                if let Some(problem) = problem.as_ref().filter(|_| problem != logged) {
-                    tracing::warn!(
-                        agent = runtime.config().bundle.name,
-                        problem = problem.message,
-                        "a tool is missing"
-                    );
-                }
-                logged = problem;
-                runtime.announce_change();
-            }
-        });
+        runtime.watch_tools();
+        runtime.recover().await?;
         tokio::spawn(Self::deliver_pushes(Arc::downgrade(&runtime)));
-        let mut quick = Vec::new();
-        for orphan in orphans {
-            let turn = Turn::of_orphan(&runtime, orphan)?;
-            let has_children = turn.work.round.iter().any(|step| step.child.is_some());
-            let running = runtime.turns.spawn(turn.run());
-            quick.extend((!has_children).then_some(running));
-        }
-        futures::future::join_all(quick).await;
+        tokio::spawn(Self::expire_tasks(Arc::downgrade(&runtime)));
         Ok(runtime)
     }
 
@@ -257,6 +233,7 @@ impl Runtime {
             bundle: config.fingerprint.clone(),
             problem: config.problem(),
             store_id: self.store.id().into(),
+            opening: self.opening.get().cloned().unwrap_or_default(),
             totals: totals.as_of(Timestamp::now()),
             charged: meters.settled(),
             smallest_call: config.smallest_call(),

@@ -140,6 +140,13 @@ pub trait Store: Send + Sync {
     /// Stays the same for the life of the data.
     fn id(&self) -> &str;
 
+    /// Later than that of every earlier handle on the same data, whatever the clocks say.
+    fn opened_at(&self) -> Timestamp;
+
+    /// Deletes up to `limit` tasks that ended before this time and owe no notification, and says how
+    /// many. Rollups and totals stay.
+    async fn expire(&self, before: Timestamp, limit: usize) -> Result<usize>;
+
     /// What the conversation's ended tasks have left, or `ForeignConversation`.
     async fn conversation(&self, caller: &str, context_id: &str) -> Result<Vec<Message>>;
 

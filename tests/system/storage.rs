@@ -5,8 +5,9 @@ use serde_json::json;
 use crate::support::{
     REASON, USAGE, agent,
     client::{answer, last_update, state},
+    cluster::state_dir,
     eventually,
-    process::{Laptop, Pod, Process, RUN},
+    process::{Laptop, Pod, Process, RUN, execute, stdout},
     provider::{Api, Gate, Provider, Reply},
 };
 
@@ -87,4 +88,59 @@ async fn a_store_that_is_in_use_or_too_new_is_refused_untouched() {
     let before = std::fs::read(&file).unwrap();
     assert!(refusal_to_start(&agent).await.contains("version 999"));
     assert!(std::fs::read(&file).unwrap() == before);
+}
+
+#[tokio::test]
+async fn retention_keeps_the_file_level_and_spares_totals_and_paused_tasks() {
+    let spec = json!({"askUser": true, "storage": {"retention": "100ms"}});
+    let mut agent = Laptop::with(Api::OpenAI, json!({}), spec, &[]).await;
+    agent.provider.script([Reply::calls(&[("ask_user", json!({"questions": [{"question": "Which?"}]}))])]);
+    let paused = agent.send("Hi").await;
+    let mut sizes = Vec::new();
+    for _ in 0..3 {
+        let question = "word ".repeat(1000);
+        futures::future::join_all((0..300).map(|_| agent.send(&question))).await;
+        eventually("the tasks to expire", async || {
+            (agent.result("ListTasks", json!({})).await["totalSize"] == 1).then_some(())
+        })
+        .await;
+        let count = |database: &rusqlite::Connection, query| {
+            database.query_one(query, [], |row| row.get::<_, i64>(0)).unwrap()
+        };
+        let database = agent.database();
+        assert_eq!(count(&database, "SELECT count(*) FROM calls"), 1);
+        sizes.push(count(
+            &database,
+            "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count",
+        ));
+        drop(database);
+        agent.restart().await;
+    }
+    assert!(sizes.iter().all(|pages| *pages < 50), "{sizes:?}");
+    assert_eq!(agent.task(&paused["id"]).await, paused);
+    assert_eq!(agent.usage().await["totalTokens"], 901 * 110);
+}
+
+#[tokio::test]
+#[ignore = "mounts a small disk, which needs root; `make test` runs it"]
+async fn a_full_disk_refuses_work_before_anything_is_spent_and_recovers_when_it_has_room() {
+    let provider = Provider::start().await;
+    let pod = Pod::prepare(&[provider.model(Api::OpenAI, json!({})), agent("helper", json!({}))]).await;
+    let data = format!("{}/full-disk", state_dir());
+    std::fs::create_dir(&data).unwrap();
+    std::os::unix::fs::symlink(&data, pod.dir.path().join("data")).unwrap();
+    stdout(&execute("mount", &["-t", "tmpfs", "-o", "size=2m", "tmpfs", &data], "").await);
+    let (mut process, client) = pod.serve().await;
+    let first = client.send("Hi").await;
+    assert!(std::fs::write(format!("{data}/filler"), vec![1; 2 << 20]).is_err());
+    assert_eq!((client.status_of_send().await, provider.requests().len()), (503, 1));
+
+    process.kill();
+    let (mut process, client) = pod.serve().await;
+    assert_eq!((client.task(&first["id"]).await, client.status_of_send().await), (first, 503));
+    std::fs::remove_file(format!("{data}/filler")).unwrap();
+    assert_eq!(state(&client.send("Hi").await), "COMPLETED");
+    assert_eq!(client.usage().await["totalTokens"], provider.billed_tokens());
+    process.kill();
+    stdout(&execute("umount", &[&data], "").await);
 }

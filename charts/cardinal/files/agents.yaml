@@ -1464,6 +1464,18 @@ spec:
                   ephemeral:
                     description: "SQLite in the pod. Tasks and conversations are lost with the pod; status keeps the totals that it had scraped. Write it as `ephemeral: {}`."
                     type: object
+                  retention:
+                    description: >-
+                      How long a task is kept after it has ended, such as `720h`. Its turn then
+                      leaves its conversation too. Totals do not change. Without it, tasks are kept for ever.
+                    example: 30s
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 90s, 15m or 1h30m
+                      rule: >-
+                        self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?([0-9]{1,5}ms)?$') &&
+                        self.matches('[1-9]')
                   volume:
                     description: >-
                       SQLite on a volume claim named `cardinal-NAME`. The claim outlives the Agent,
@@ -1873,7 +1885,12 @@ spec:
                       description: Whether the store ends with its pod.
                       type: boolean
                     id:
-                      description: The store's id, or `retired` for the sum of stores that are gone for good.
+                      description: >-
+                        The store's id, or `retired` for the sum of stores that are gone for good and
+                        of what restored backups lack.
+                      type: string
+                    openedAt:
+                      description: When the pod that was last read had opened the store.
                       type: string
                     usage:
                       description: What the store's ended tasks spent.

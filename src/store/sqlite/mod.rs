@@ -31,6 +31,7 @@ use crate::{
 
 pub struct Sqlite {
     id: String,
+    opened_at: Timestamp,
     owner: Arc<str>,
     writer: Writer,
 }
@@ -42,7 +43,8 @@ impl Sqlite {
             let lock = open::lock(dir, when_locked)?;
             let (connection, id) = open::connect(dir)?;
             let owner = uuid::Uuid::now_v7().to_string().into();
-            anyhow::Ok(Self { id, owner, writer: Writer::spawn(connection, lock)? })
+            let opened_at = open::note_opening(&connection);
+            anyhow::Ok(Self { id, opened_at, owner, writer: Writer::spawn(connection, lock)? })
         };
         open().with_context(|| format!("cannot open the store in {}", dir.display()))
     }
@@ -52,6 +54,14 @@ impl Sqlite {
 impl Store for Sqlite {
     fn id(&self) -> &str {
         &self.id
+    }
+
+    fn opened_at(&self) -> Timestamp {
+        self.opened_at
+    }
+
+    async fn expire(&self, before: Timestamp, limit: usize) -> Result<usize> {
+        self.writer.run(move |db| tasks::expire(db, before, limit)).await
     }
 
     async fn conversation(&self, caller: &str, context_id: &str) -> Result<Vec<Message>> {

@@ -6,8 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use jiff::Timestamp;
 use rusqlite::Connection;
 
+use super::Micros;
 use crate::accounting::Totals;
 
 const DATABASE_FILE: &str = "cardinal.db";
@@ -74,4 +76,11 @@ pub(super) fn connect(dir: &Path) -> anyhow::Result<(Connection, String)> {
     }
     let id = connection.query_one("SELECT id FROM store", [], |row| row.get(0))?;
     Ok((connection, id))
+}
+
+/// A store on a full disk must still open, so that it can be read.
+pub(super) fn note_opening(connection: &Connection) -> Timestamp {
+    let now = Timestamp::now();
+    let update = "UPDATE store SET opened_us = max(opened_us + 1, ?1) RETURNING opened_us";
+    connection.query_one(update, [Micros(now)], |row| row.get(0)).map_or(now, |Micros(time)| time)
 }

@@ -1,7 +1,8 @@
--- One row: the store's id and its running totals.
+-- One row: the store's id, when it was last opened, and its running totals.
 CREATE TABLE store (
-    id     TEXT NOT NULL,
-    totals TEXT NOT NULL
+    id        TEXT NOT NULL,
+    opened_us INTEGER NOT NULL DEFAULT 0,
+    totals    TEXT NOT NULL
 ) STRICT;
 
 CREATE TABLE tasks (

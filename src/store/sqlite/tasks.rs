@@ -97,6 +97,23 @@ pub(super) fn release(
     (changed == 1).then_some(()).ok_or(StoreError::NotOwner)
 }
 
+pub(super) fn expire(db: &Connection, before: Timestamp, limit: usize) -> Result<usize> {
+    let mut delete = db.prepare_cached(
+        "DELETE FROM tasks WHERE seq IN (
+             SELECT seq FROM tasks WHERE changed_us < ?1 AND transcript IS NOT NULL
+             AND NOT EXISTS (SELECT 1 FROM pushes WHERE task_id = tasks.id AND due_us IS NOT NULL) LIMIT ?2)
+         RETURNING id",
+    )?;
+    let ids: Vec<String> = delete
+        .query_map((Micros(before), limit as i64), |row| row.get(0))?
+        .collect::<rusqlite::Result<_>>()?;
+    for id in &ids {
+        db.prepare_cached("DELETE FROM calls WHERE task_id = ?1")?.execute([id])?;
+        db.prepare_cached("DELETE FROM pushes WHERE task_id = ?1")?.execute([id])?;
+    }
+    Ok(ids.len())
+}
+
 pub(super) fn adopt(db: &Connection, owner: &str) -> Result<Vec<StoredTask>> {
     let mut update = db.prepare(
         "UPDATE tasks SET owner = ?1 WHERE owner IS NOT NULL AND owner != ?1 RETURNING caller, task",

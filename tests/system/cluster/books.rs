@@ -7,10 +7,10 @@ use serde_json::json;
 use super::CONTROLLER;
 use crate::support::{
     REASON, agent,
-    client::{last_update, state},
+    client::{last_update, message, state},
     cluster::Namespace,
     eventually,
-    process::execute,
+    process::{execute, stdout},
     provider::{Gate, Reply},
 };
 
@@ -150,4 +150,51 @@ async fn totals_neither_fall_nor_double_when_the_store_changes_and_changes_back(
     }
     namespace.client("helper").await.send("Hi").await;
     assert_eq!(namespace.usage_after("helper", 3).await["totalTokens"], namespace.provider.billed_tokens());
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn a_restored_backup_neither_lowers_nor_doubles_totals_and_refills_no_cap() {
+    let namespace = Namespace::create("restore").await;
+    let model = namespace.model(json!({"pricing": {"inputPerMillion": 1000, "outputPerMillion": 1000}}));
+    namespace.apply(&[model, agent("helper", json!({"budget": {"perMonth": {"tokens": 100_000}}}))]).await;
+    namespace.ready("helper").await;
+    let volume = namespace.get("pvc/cardinal-helper").await["spec"]["volumeName"].take();
+    let folder =
+        namespace.get(&format!("pv/{}", volume.as_str().unwrap())).await["spec"]["local"]["path"].take();
+    let (folder, backup) = (folder.as_str().unwrap(), crate::support::process::scratch_dir());
+    let copy = async |from: &str, to: &str| {
+        let script = r#"rm -f "$2"/cardinal.db* && cp -p "$1"/cardinal.db* "$2""#;
+        stdout(&execute("sh", &["-c", script, "sh", from, to], "").await);
+    };
+
+    // The snapshot is taken while a task has one call behind it and one running.
+    let (client, gate) = (namespace.client("helper").await, Gate::new());
+    let kept = client.send("Hi").await;
+    namespace.provider.script([Reply::calls(&[("unknown", json!({}))]), Reply::held(&gate)]);
+    let mut running = client.open("SendStreamingMessage", message("Hi")).await;
+    while running.next().await.unwrap()["artifactUpdate"].is_null() {}
+    copy(folder, backup.path().to_str().unwrap()).await;
+    gate.cancel();
+    running.rest().await;
+    client.send("Hi").await;
+    assert_eq!(namespace.usage_after("helper", 3).await["totalTokens"], 440);
+
+    namespace.patch("agent/helper", json!({"spec": {"deployment": {"replicas": 0}}})).await;
+    namespace.until("pods", |pods| pods["items"][0].is_null()).await;
+    copy(backup.path().to_str().unwrap(), folder).await;
+    namespace.patch("agent/helper", json!({"spec": {"deployment": null}})).await;
+    namespace.ready("helper").await;
+    let client = namespace.client("helper").await;
+    assert_eq!(client.task(&kept["id"]).await, kept);
+    let last = client.send("Hi").await;
+    let status = namespace
+        .until("agent/helper", |it| it["status"]["usage"]["recentTasks"][0]["id"] == last["id"])
+        .await["status"]
+        .take();
+    assert_eq!(namespace.provider.billed_tokens(), 550);
+    let usage = &status["usage"];
+    assert_eq!([&usage["totalTokens"], &usage["thisMonth"]["totalTokens"]], [550; 2]);
+    assert_eq!(usage["cost"]["amount"], "0.55");
+    assert!(status["budget"]["perMonth"]["tokensLeft"].as_u64().unwrap() <= 100_000 - 550);
 }

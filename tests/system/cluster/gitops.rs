@@ -72,9 +72,13 @@ async fn children_are_repaired_and_pruned_and_inherit_no_tracking_labels() {
             .contains("tracked")
     );
 
-    let bundle = namespace.get("configmap/cardinal-helper").await["data"].clone();
+    // The card is signed anew, and ECDSA never signs alike twice.
+    let signature = regex::Regex::new(r#""signature":\s*"[^"]+""#).unwrap();
+    let unsigned =
+        |map: &Value| signature.replace_all(map["data"]["bundle.json"].as_str().unwrap(), "").into_owned();
+    let bundle = unsigned(&namespace.get("configmap/cardinal-helper").await);
     namespace.patch("configmap/cardinal-helper", json!({"data": {"bundle.json": "{}"}})).await;
-    namespace.until("configmap/cardinal-helper", |map| map["data"] == bundle).await;
+    namespace.until("configmap/cardinal-helper", |map| unsigned(map) == bundle).await;
     namespace.kubectl("scale deployment/helper --replicas 0").await;
     namespace.until("deployment/helper", |deployment| deployment["spec"]["replicas"] == 1).await;
     namespace.kubectl("delete service helper").await;

@@ -1,0 +1,67 @@
+//! What one reading of a store has that another lacks.
+
+use super::{Meter, Meters, ModelSpend, Period, Spend, TaskCounts, Tokens, Totals};
+
+impl Totals {
+    pub fn beyond(&self, other: &Self) -> Self {
+        let period = |ours: &Option<Period>, theirs: &Option<Period>| {
+            let (ours, theirs) = (ours.as_ref()?, theirs.as_ref());
+            Some(match theirs.filter(|theirs| theirs.date == ours.date) {
+                Some(theirs) => Period { date: ours.date, spend: ours.spend.beyond(&theirs.spend) },
+                None => ours.clone(),
+            })
+        };
+        let count = |of: fn(&TaskCounts) -> u64| of(&self.tasks).saturating_sub(of(&other.tasks));
+        let mut rest = Self {
+            today: period(&self.today, &other.today),
+            this_month: period(&self.this_month, &other.this_month),
+            tasks: TaskCounts {
+                completed: count(|tasks| tasks.completed),
+                failed: count(|tasks| tasks.failed),
+                canceled: count(|tasks| tasks.canceled),
+                rejected: count(|tasks| tasks.rejected),
+            },
+            ..Self::default()
+        };
+        for ModelSpend { model, spend } in &self.usage.models {
+            let theirs = other.usage.models.iter().find(|row| row.model == *model);
+            let spend = theirs.map_or_else(|| spend.clone(), |theirs| spend.beyond(&theirs.spend));
+            rest.usage.record(&ModelSpend { model: model.clone(), spend });
+        }
+        rest
+    }
+}
+
+impl Spend {
+    fn beyond(&self, other: &Self) -> Self {
+        let count = |of: fn(&Tokens) -> u64| of(&self.tokens).saturating_sub(of(&other.tokens));
+        let mut rest = self.clone();
+        rest.tokens = Tokens {
+            input_tokens: count(|tokens| tokens.input_tokens),
+            output_tokens: count(|tokens| tokens.output_tokens),
+            reasoning_tokens: count(|tokens| tokens.reasoning_tokens),
+            cached_input_tokens: count(|tokens| tokens.cached_input_tokens),
+            cache_write_tokens: count(|tokens| tokens.cache_write_tokens),
+            total_tokens: count(|tokens| tokens.total_tokens),
+        };
+        rest.unreported_calls = self.unreported_calls.saturating_sub(other.unreported_calls);
+        for cost in rest.cost.iter_mut().chain(&mut rest.other_costs) {
+            let theirs = other.cost.iter().chain(&other.other_costs).find(|it| it.currency == cost.currency);
+            cost.amount = cost.amount.minus(theirs.map(|theirs| theirs.amount).unwrap_or_default());
+        }
+        rest
+    }
+}
+
+impl Meters {
+    /// What `other` holds for running calls counts as spent.
+    pub fn beyond(&self, other: &Self) -> Self {
+        let meter = |ours: Option<Meter>, theirs: Option<Meter>| {
+            let ours = ours?;
+            let theirs = theirs.filter(|theirs| theirs.date == ours.date);
+            let known = theirs.map(|theirs| theirs.spent.plus(theirs.held)).unwrap_or_default();
+            Some(Meter { spent: ours.spent.minus(known), ..ours })
+        };
+        Self { day: meter(self.day, other.day), month: meter(self.month, other.month) }
+    }
+}
