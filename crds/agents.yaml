@@ -1886,8 +1886,8 @@ spec:
                       type: boolean
                     id:
                       description: >-
-                        The store's id, or `retired` for the sum of stores that are gone for good and
-                        of what restored backups lack.
+                        The store's id, with `-lost` for what a restored backup lacks; or `retired` for
+                        the sum of stores that are gone for good.
                       type: string
                     openedAt:
                       description: When the pod that was last read had opened the store.

@@ -2,7 +2,10 @@
 //! client use the same functions in opposite directions. What is malformed passes through, for the
 //! 1.0 types to refuse.
 
+use serde::Serialize;
 use serde_json::{Map, Value, json};
+
+use super::{ArtifactUpdate, Event, Part};
 
 pub const EXTENSIONS_HEADER: &str = "x-a2a-extensions";
 
@@ -80,6 +83,37 @@ pub fn result_down(method: &str, mut result: Value) -> Value {
         "DeleteTaskPushNotificationConfig" => Value::Null,
         _ => event_down(result),
     }
+}
+
+/// Chunks of text are nearly all of a stream, so they skip the rewriting.
+pub fn text_chunk_down(event: &Event) -> Option<impl Serialize> {
+    #[derive(Serialize)]
+    #[serde(tag = "kind", rename = "artifact-update", rename_all = "camelCase")]
+    struct Update<'a> {
+        task_id: &'a str,
+        context_id: &'a str,
+        artifact: Artifact<'a>,
+        append: bool,
+        last_chunk: bool,
+    }
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Artifact<'a> {
+        artifact_id: &'a str,
+        parts: [Text<'a>; 1],
+    }
+    #[derive(Serialize)]
+    #[serde(tag = "kind", rename = "text")]
+    struct Text<'a> {
+        text: &'a str,
+    }
+    let Event::ArtifactUpdate(ArtifactUpdate { task_id, context_id, artifact, append, last_chunk }) = event
+    else {
+        return None;
+    };
+    let [Part { text: Some(text), .. }] = &artifact.parts[..] else { return None };
+    let artifact = Artifact { artifact_id: &artifact.artifact_id, parts: [Text { text }] };
+    Some(Update { task_id, context_id, artifact, append: *append, last_chunk: *last_chunk })
 }
 
 /// Unwraps an event, and gives it its `kind`.

@@ -52,8 +52,8 @@ pub struct Summary {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StoreTotals {
-    /// The store's id, or `retired` for the sum of stores that are gone for good and of what restored
-    /// backups lack.
+    /// The store's id, with `-lost` for what a restored backup lacks; or `retired` for the sum of
+    /// stores that are gone for good.
     pub id: String,
     /// When the pod that was last read had opened the store.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -23,6 +23,8 @@ pub struct Report {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Opening {
     pub at: Timestamp,
+    /// The opening before this one, as the store remembers it.
+    pub previous: Timestamp,
     /// With the calls of the tasks that were running.
     pub totals: Totals,
     pub charged: Meters,

@@ -29,12 +29,7 @@ pub(super) fn project(
     sum.add_recent(shown.map_or(&[], |totals| &totals.recent_tasks));
     for reading in readings {
         sum.add_recent(&reading.row.usage.recent_tasks);
-        match stores.iter_mut().find(|store| store.id == reading.row.id) {
-            Some(store) => {
-                update(store, reading).into_iter().for_each(|lost| add_to_retired(&mut stores, lost))
-            }
-            None => stores.push(reading.row.clone()),
-        }
+        enter(&mut stores, reading);
     }
     if let Some(open) = open_stores {
         // A store that was just read stays a row, or the same reading would be counted again.
@@ -51,22 +46,44 @@ pub(super) fn project(
     (stores, sum)
 }
 
-/// If the store turns out to be a restored backup, gives what the row had and the backup lacks.
-fn update(store: &mut StoreTotals, Statement { row, opening }: &Statement) -> Option<StoreTotals> {
+fn enter(stores: &mut Vec<StoreTotals>, Statement { row, opening }: &Statement) {
+    let Some(store) = stores.iter_mut().find(|store| store.id == row.id) else {
+        return stores.push(row.clone());
+    };
     if row.opened_at < store.opened_at {
-        return None;
+        return;
     }
-    let is_restored = row.opened_at > store.opened_at && !opening.totals.follows(&store.usage);
-    let lost = is_restored.then(|| StoreTotals {
-        usage: std::mem::replace(&mut store.usage, opening.totals.clone()).beyond(&opening.totals),
-        charged: std::mem::replace(&mut store.charged, opening.charged.settled()).beyond(&opening.charged),
-        ..StoreTotals::default()
-    });
+    let before_restore = is_restored(store, opening).then(|| store.clone());
+    if before_restore.is_some() {
+        (store.usage, store.charged) = (opening.totals.clone(), opening.charged.settled());
+    }
     store.opened_at = row.opened_at;
     if row.usage.follows(&store.usage) {
         (store.usage, store.charged) = (row.usage.clone(), row.charged);
     }
-    lost
+    // All that was ever counted for the store and is not in the backup gets a row of its own. A newer
+    // backup takes some of that back.
+    if let Some(mut counted) = before_restore {
+        let id = format!("{}-lost", row.id);
+        stores.extract_if(.., |store| store.id == id).for_each(|lost| absorb(&mut counted, &lost));
+        let (usage, charged) =
+            (counted.usage.beyond(&opening.totals), counted.charged.beyond(&opening.charged));
+        stores.push(StoreTotals { id, usage, charged, ..StoreTotals::default() });
+    }
+}
+
+/// Whether a newly opened store lacks something that it is known to have had.
+fn is_restored(known: &StoreTotals, opening: &Opening) -> bool {
+    known.opened_at.is_some_and(|last| {
+        let has_fewer_tasks = || known.usage.beyond(&opening.totals).tasks.total() > 0;
+        opening.at > last
+            && (opening.previous < last || !opening.totals.follows(&known.usage) || has_fewer_tasks())
+    })
+}
+
+fn absorb(sum: &mut StoreTotals, part: &StoreTotals) {
+    sum.usage.add(&part.usage);
+    sum.charged.add(&part.charged);
 }
 
 /// Folds the stores that cannot come back into one row, so that status stays small.
@@ -77,17 +94,11 @@ fn retire(stores: &mut Vec<StoreTotals>, is_closed: impl Fn(&String) -> bool) {
         surplus = surplus.saturating_sub(usize::from(retires));
         retires
     });
-    retiring.collect::<Vec<_>>().into_iter().for_each(|store| add_to_retired(stores, store));
-}
-
-fn add_to_retired(stores: &mut Vec<StoreTotals>, store: StoreTotals) {
-    match stores.iter_mut().find(|row| row.id == RETIRED) {
-        Some(retired) => {
-            retired.usage.add(&store.usage);
-            retired.charged.add(&store.charged);
-        }
-        None => {
-            stores.insert(0, StoreTotals { id: RETIRED.into(), ephemeral: false, opened_at: None, ..store })
+    for store in retiring.collect::<Vec<_>>() {
+        match stores.iter_mut().find(|row| row.id == RETIRED) {
+            Some(retired) => absorb(retired, &store),
+            None => stores
+                .insert(0, StoreTotals { id: RETIRED.into(), ephemeral: false, opened_at: None, ..store }),
         }
     }
 }
@@ -106,7 +117,12 @@ mod tests {
 
     fn open(row: StoreTotals, second: usize) -> Statement {
         let at = Timestamp::from_second(second as i64).unwrap();
-        let opening = Opening { at, totals: row.usage.clone(), charged: row.charged };
+        let opening = Opening {
+            at,
+            previous: row.opened_at.unwrap_or_default(),
+            totals: row.usage.clone(),
+            charged: row.charged,
+        };
         Statement { row: StoreTotals { opened_at: Some(at), ..row }, opening }
     }
 
@@ -123,17 +139,17 @@ mod tests {
         fn status_never_falls_and_ends_at_the_bill(steps in prop::collection::vec((0..7u8, 1..500u64, 0..3u8), 1..60)) {
             let now = Timestamp::UNIX_EPOCH;
             let mut volume = open(StoreTotals { id: "volume".into(), ..Default::default() }, 0);
-            let (mut stores, mut shown, mut bill, mut backup) = (Vec::new(), Totals::default(), 0, volume.row.clone());
+            let (mut stores, mut shown, mut bill, mut backups) = (Vec::new(), Totals::default(), 0, vec![volume.row.clone()]);
             for (number, (event, tokens, scrape)) in steps.into_iter().enumerate() {
                 let mut fresh = open(StoreTotals { id: format!("pod-{number}"), ephemeral: true, ..Default::default() }, 0);
                 let (stale, is_ephemeral, is_restored) = (volume.clone(), event < 2, event == 4);
                 match event {
-                    2 => backup = volume.row.clone(),
+                    2 => backups.push(volume.row.clone()),
                     3 => volume = open(volume.row, number + 1),
                     4 => {
                         // What was never scraped, and is in no backup, is beyond anyone's reach.
                         (stores, shown) = project(&stores, Some(&shown), &[volume], Some(&[]), now);
-                        volume = open(backup.clone(), number + 1);
+                        volume = open(backups[tokens as usize % backups.len()].clone(), number + 1);
                     }
                     _ => {}
                 }
@@ -150,7 +166,7 @@ mod tests {
                     (stores, shown) = project(&stores, Some(&shown), &readings, Some(&[]), now);
                     prop_assert!((before..=bill).contains(&total(&shown)));
                 }
-                prop_assert!(stores.len() <= 3);
+                prop_assert!(stores.len() <= 4);
             }
             let (_, shown) = project(&stores, Some(&shown), &[volume], Some(&[]), now);
             prop_assert_eq!(total(&shown), bill);

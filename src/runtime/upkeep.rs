@@ -32,7 +32,8 @@ impl Runtime {
             let running = self.turns.spawn(turn.run());
             quick.extend((!has_children).then_some(running));
         }
-        self.opening.get_or_init(|| Opening { at: self.store.opened_at(), totals, charged });
+        let (previous, at) = self.store.openings();
+        self.opening.get_or_init(|| Opening { at, previous, totals, charged });
         futures::future::join_all(quick).await;
         Ok(())
     }

@@ -78,6 +78,13 @@ impl Envelope for JsonRpc {
         }
     }
 
+    fn event(&self, buffer: &mut Vec<u8>, event: &a2a::Event) {
+        match self.v03_method.and_then(|_| v03::text_chunk_down(event)) {
+            Some(chunk) => responses::append_json(buffer, &jsonrpc::success(&self.id, chunk)),
+            None => self.success(buffer, event),
+        }
+    }
+
     fn failure(&self, error: &Error) -> Value {
         jsonrpc::failure(&self.id, error)
     }

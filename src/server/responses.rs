@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::methods::Answer;
-use crate::a2a::Error;
+use crate::a2a::{Error, Event};
 
 pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -72,6 +72,10 @@ fn kept_alive(items: impl Stream<Item = Vec<u8>> + Send + 'static, filler: &'sta
 pub trait Envelope: Send + Sync + 'static {
     fn success(&self, buffer: &mut Vec<u8>, result: &impl Serialize);
 
+    fn event(&self, buffer: &mut Vec<u8>, event: &Event) {
+        self.success(buffer, event);
+    }
+
     fn failure(&self, error: &Error) -> Value;
 }
 
@@ -93,7 +97,7 @@ pub async fn answer(answer: Answer, envelope: impl Envelope) -> Response {
             match events {
                 Ok(events) => events.iter().for_each(|event| {
                     bytes.extend_from_slice(b"data: ");
-                    envelope.success(&mut bytes, event);
+                    envelope.event(&mut bytes, event);
                     bytes.extend_from_slice(b"\n\n");
                 }),
                 Err(error) => append_event(&mut bytes, &envelope.failure(&error)),

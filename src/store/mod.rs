@@ -140,8 +140,8 @@ pub trait Store: Send + Sync {
     /// Stays the same for the life of the data.
     fn id(&self) -> &str;
 
-    /// Later than that of every earlier handle on the same data, whatever the clocks say.
-    fn opened_at(&self) -> Timestamp;
+    /// When the data was opened before, and now. The second is later, whatever the clocks say.
+    fn openings(&self) -> (Timestamp, Timestamp);
 
     /// Deletes up to `limit` tasks that ended before this time and owe no notification, and says how
     /// many. Rollups and totals stay.

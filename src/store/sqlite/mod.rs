@@ -31,7 +31,7 @@ use crate::{
 
 pub struct Sqlite {
     id: String,
-    opened_at: Timestamp,
+    openings: (Timestamp, Timestamp),
     owner: Arc<str>,
     writer: Writer,
 }
@@ -43,8 +43,8 @@ impl Sqlite {
             let lock = open::lock(dir, when_locked)?;
             let (connection, id) = open::connect(dir)?;
             let owner = uuid::Uuid::now_v7().to_string().into();
-            let opened_at = open::note_opening(&connection);
-            anyhow::Ok(Self { id, opened_at, owner, writer: Writer::spawn(connection, lock)? })
+            let openings = open::note_opening(&connection)?;
+            anyhow::Ok(Self { id, openings, owner, writer: Writer::spawn(connection, lock)? })
         };
         open().with_context(|| format!("cannot open the store in {}", dir.display()))
     }
@@ -56,8 +56,8 @@ impl Store for Sqlite {
         &self.id
     }
 
-    fn opened_at(&self) -> Timestamp {
-        self.opened_at
+    fn openings(&self) -> (Timestamp, Timestamp) {
+        self.openings
     }
 
     async fn expire(&self, before: Timestamp, limit: usize) -> Result<usize> {

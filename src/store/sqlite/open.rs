@@ -78,9 +78,13 @@ pub(super) fn connect(dir: &Path) -> anyhow::Result<(Connection, String)> {
     Ok((connection, id))
 }
 
-/// A store on a full disk must still open, so that it can be read.
-pub(super) fn note_opening(connection: &Connection) -> Timestamp {
-    let now = Timestamp::now();
-    let update = "UPDATE store SET opened_us = max(opened_us + 1, ?1) RETURNING opened_us";
-    connection.query_one(update, [Micros(now)], |row| row.get(0)).map_or(now, |Micros(time)| time)
+pub(super) fn note_opening(connection: &Connection) -> anyhow::Result<(Timestamp, Timestamp)> {
+    let select = "SELECT opened_us, max(opened_us + 1, ?1) FROM store";
+    let (Micros(previous), Micros(now)) =
+        connection.query_one(select, [Micros(Timestamp::now())], |row| Ok((row.get(0)?, row.get(1)?)))?;
+    // A store on a full disk must still open, so that it can be read.
+    if let Err(error) = connection.execute("UPDATE store SET opened_us = ?1", [Micros(now)]) {
+        tracing::warn!(%error, "cannot write to the store");
+    }
+    Ok((previous, now))
 }

@@ -21,7 +21,7 @@ pub(super) fn put(db: &Connection, target: &PushTarget) -> Result<()> {
     }
     db.prepare_cached(
         "INSERT INTO pushes (task_id, id, target, endings, attempts, due_us)
-         VALUES (?1, ?2, ?3, 0, 0, (SELECT 0 FROM tasks WHERE id = ?1 AND state NOT IN (?4, ?5)))
+         SELECT id, ?2, ?3, 0, 0, iif(state IN (?4, ?5), NULL, 0) FROM tasks WHERE id = ?1
          ON CONFLICT DO UPDATE SET target = ?3, endings = endings + 1, attempts = 0, due_us = coalesce(excluded.due_us, due_us)",
     )?
     .execute((
