@@ -126,3 +126,22 @@ async fn a_retried_send_adds_its_target_once() {
     let listed = agent.result("ListTaskPushNotificationConfigs", json!({"taskId": id})).await;
     assert_eq!(listed["configs"].as_array().unwrap().len(), 1);
 }
+
+#[tokio::test]
+async fn a_0_3_caller_sets_and_gets_its_target_and_is_notified_in_its_own_form() {
+    let (receiver, agent, url) = Receiver::start().await;
+    let id = agent.send("Hi").await["id"].take();
+    let call = async |method: &str, params: Value| {
+        let body = json!({"jsonrpc": "2.0", "id": 1, "method": format!("tasks/pushNotificationConfig/{method}"), "params": params});
+        agent.http.post(&agent.url).json(&body).send().await.unwrap().json::<Value>().await.unwrap()["result"]
+            .take()
+    };
+    let target =
+        json!({"id": "a", "url": url, "authentication": {"schemes": ["Bearer"], "credentials": "c"}});
+    let config = json!({"taskId": id, "pushNotificationConfig": target});
+    assert_eq!(call("set", config.clone()).await, config);
+    assert_eq!(call("list", json!({"id": id})).await, json!([config]));
+    let (headers, task) = receiver.next().await;
+    assert_eq!([&task["kind"], &task["status"]["state"]], ["task", "completed"]);
+    assert_eq!(headers["authorization"], "Bearer c");
+}

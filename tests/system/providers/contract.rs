@@ -244,3 +244,17 @@ async fn a_reply_that_thought_past_its_limit_or_holds_an_image_is_not_complete()
         );
     }
 }
+
+#[tokio::test]
+async fn azure_serves_both_apis_under_v1_and_under_a_dated_version() {
+    let dated = json!({"apiVersion": "2024-10-21"});
+    for (model, path) in [
+        (json!({"apiFormat": "Responses"}), "/openai/v1/responses"),
+        (json!({"apiFormat": "Responses", "azure": dated}), "/openai/responses?api-version=2024-10-21"),
+        (json!({"azure": dated}), "/openai/deployments/configured/chat/completions?api-version=2024-10-21"),
+    ] {
+        let agent = Laptop::start(Api::Azure, model).await;
+        assert_eq!(state(&agent.send("Hi").await), "COMPLETED");
+        assert_eq!(agent.provider.last_request().uri, path);
+    }
+}
