@@ -1605,7 +1605,7 @@ spec:
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                           type: string
                         url:
-                          description: The JSON-RPC endpoint of any A2A 1.0 agent.
+                          description: The JSON-RPC endpoint of any A2A 1.0 or 0.3 agent.
                           maxLength: 2048
                           type: string
                           x-kubernetes-validations:

@@ -472,8 +472,8 @@ spec:
               promptCaching:
                 description: >-
                   Whether to ask for prompt caching where it must be asked for, as at Anthropic.
-                  Defaults to true. Writing to the cache costs extra, so turn it off for agents
-                  whose prompts never repeat.
+                  Defaults to true for Claude. Writing to the cache costs extra, so turn it off for
+                  agents whose prompts never repeat.
                 type: boolean
               provider:
                 description: >-

@@ -70,7 +70,8 @@ pub struct ModelConfigSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_window: Option<Whole<512, 100_000_000>>,
     /// Whether to ask for prompt caching where it must be asked for, as at Anthropic. Defaults to
-    /// true. Writing to the cache costs extra, so turn it off for agents whose prompts never repeat.
+    /// true for Claude. Writing to the cache costs extra, so turn it off for agents whose prompts never
+    /// repeat.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_caching: Option<bool>,
     /// The sampling temperature, from 0 to 2. Defaults to the provider's own.

@@ -83,7 +83,7 @@ pub struct AgentRef {
     /// The Agent's namespace. Defaults to this one. Its `access` must admit this agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace: Option<NamespaceName>,
-    /// The JSON-RPC endpoint of any A2A 1.0 agent.
+    /// The JSON-RPC endpoint of any A2A 1.0 or 0.3 agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<HttpUrl>,
     /// What the model is told about the agent. Defaults to the agent's own description.
