@@ -82,6 +82,12 @@ impl Request {
         Self::deserialize(message.metadata.get(HITL)?).ok()
     }
 
+    /// An agent that does not speak the extension asks with text alone.
+    pub fn in_plain_text(id: String, question: String) -> Self {
+        let questions = vec![Question { question, choices: Vec::new(), multiple: false }];
+        Self::Questions { id, questions, nested: None }
+    }
+
     /// The calls that a person must decide on: the child's, if a child is asking.
     pub fn tools_to_decide(&self) -> &[Tool] {
         match self {

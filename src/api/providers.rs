@@ -157,8 +157,9 @@ impl ModelConfigSpec {
         self.reasoning.as_ref()?.effort
     }
 
+    /// Most other models refuse a cache point.
     pub fn asks_for_caching(&self) -> bool {
-        self.prompt_caching.unwrap_or(true)
+        self.prompt_caching.unwrap_or(self.is_claude())
     }
 
     pub fn caches_for_an_hour(&self) -> bool {

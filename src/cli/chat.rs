@@ -80,7 +80,7 @@ impl Chat {
         while ending.status.state == TaskState::InputRequired {
             let how = format!("task {0} is paused; answer it with --task {0}", ending.task_id);
             let asked = ending.status.message.unwrap_or_default();
-            let response = self.prompt.respond(&asked).await?.context(how.clone())?;
+            let response = self.prompt.respond(&asked).await?.context(how)?;
             let mut reply = Message { task_id: ending.task_id, ..Message::default() };
             hitl::attach(&mut reply, response.text(), &response);
             ending = self.turn(reply).await?;

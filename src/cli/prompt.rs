@@ -44,12 +44,7 @@ impl Prompt {
     pub async fn respond(&mut self, asked: &Message) -> anyhow::Result<Option<Response>> {
         let text = a2a::text_of(&asked.parts, "\n");
         eprintln!("{}", printable(&text));
-        let plain = || Request::Questions {
-            id: String::new(),
-            questions: vec![Question { question: text, choices: Vec::new(), multiple: false }],
-            nested: None,
-        };
-        let request = Request::read(asked).unwrap_or_else(plain);
+        let request = Request::read(asked).unwrap_or_else(|| Request::in_plain_text(String::new(), text));
         let Request::Questions { id, questions, .. } = &request else { return self.decide(&request).await };
         let mut answers = Vec::new();
         for question in questions {

@@ -51,6 +51,10 @@ fn is_question(message: &Message) -> bool {
     matches!(message, Message::User { .. })
 }
 
+fn leave_out(result: String) -> String {
+    if result.len() > DROPPED_RESULT.len() { DROPPED_RESULT.into() } else { result }
+}
+
 impl Draft<'_> {
     fn input(&self, from: usize) -> u64 {
         estimate_input(self.model, self.fixed_tokens, &self.messages[from..], &self.sizes[from..])
@@ -72,9 +76,7 @@ impl Draft<'_> {
         while index < current && self.input(0) > self.room {
             let goal = self.next_goal(dropped);
             while index < current && dropped < goal {
-                dropped += self.edit_result(index, |text| {
-                    if text.len() > DROPPED_RESULT.len() { DROPPED_RESULT.into() } else { text }
-                });
+                dropped += self.edit_result(index, leave_out);
                 index += 1;
             }
         }
@@ -110,8 +112,7 @@ impl Draft<'_> {
                 / (self.sizes.len() - index) as u64;
             self.edit_result(index, |text| match index >= newest {
                 true => truncate(text, usize::MAX, share.saturating_sub(RESULT_OVERHEAD_TOKENS)),
-                false if text.len() > DROPPED_RESULT.len() => DROPPED_RESULT.into(),
-                false => text,
+                false => leave_out(text),
             });
         }
     }

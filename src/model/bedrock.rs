@@ -4,7 +4,7 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use super::{
-    Adapter, Decoder, Failure, RawCall, Reply, anthropic, claude,
+    Adapter, Decoder, Failure, RawCall, Reply, anthropic, bearer, claude,
     counts::{Counts, count},
     endpoint, path_segment,
     prompt::{Entry, Prompt, encode, message, plain_id},
@@ -29,7 +29,7 @@ impl Adapter for Bedrock {
     }
 
     fn headers(&self, _: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, String)> {
-        key.map(|key| ("authorization", format!("Bearer {key}"))).into_iter().collect()
+        bearer(key).into_iter().collect()
     }
 
     fn framing(&self) -> Framing {
@@ -47,8 +47,7 @@ impl Adapter for Bedrock {
         documents
             .zip(1..)
             .for_each(|(document, number)| document["name"] = format!("document {number}").into());
-        // Other models refuse a cache point.
-        if spec.prompt_caching.unwrap_or(spec.is_claude()) {
+        if spec.asks_for_caching() {
             let point = if spec.caches_for_an_hour() {
                 json!({"type": "default", "ttl": "1h"})
             } else {

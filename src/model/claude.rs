@@ -7,6 +7,22 @@ use crate::api::Effort;
 
 pub const TOOL_PROMPT_TOKENS: u64 = 700;
 const THINKING_TOKENS_MIN: u64 = 1024;
+/// Keywords that can be left out of a schema without making it refuse anything.
+const BOUNDS: [&str; 13] = [
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "uniqueItems",
+    "pattern",
+    "format",
+    "$schema",
+];
 
 /// The `thinking` setting. A budget must stay under the output limit, which a spending budget may
 /// have lowered, and a turn that has lost its thinking cannot go on with it.
@@ -35,14 +51,7 @@ pub fn strict_schema(schema: &Value) -> Option<Value> {
     let mut strict = json!({});
     for (keyword, value) in schema.as_object()? {
         strict[keyword] = match (keyword.as_str(), value) {
-            (
-                "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" | "minLength",
-                _,
-            )
-            | ("maxLength" | "minItems" | "maxItems" | "uniqueItems" | "pattern" | "format" | "$schema", _) =>
-            {
-                continue;
-            }
+            (bound, _) if BOUNDS.contains(&bound) => continue,
             ("properties", Value::Object(named)) => named
                 .iter()
                 .map(|(name, inner)| Some((name.clone(), strict_schema(inner)?)))

@@ -171,6 +171,10 @@ fn endpoint(spec: &ModelConfigSpec, default: &str, path: &str) -> String {
     format!("{}{path}{}{query}", base.trim_end_matches('/'), if path.contains('?') { '&' } else { '?' })
 }
 
+fn bearer(key: Option<&str>) -> Option<(&'static str, String)> {
+    key.map(|key| ("authorization", format!("Bearer {key}")))
+}
+
 fn path_segment(name: &str) -> String {
     url::form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>().replace('+', "%20")
 }

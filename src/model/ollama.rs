@@ -4,15 +4,15 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use super::{
-    Adapter, Decoder, Failure, RawCall, Reply, Stop,
+    Adapter, Decoder, Failure, RawCall, Reply, Stop, bearer,
     counts::count,
     endpoint,
-    prompt::{Entry, Prompt, encode_with_schema, list, with},
+    prompt::{Entry, Prompt, encode_with_schema, joined, list},
 };
 use crate::{
     accounting::{Amount, Reported, Tokens},
     api::{Effort, ModelConfigSpec},
-    conversation::{Block, File, Source},
+    conversation::{File, Source},
     http::Framing,
 };
 
@@ -24,7 +24,7 @@ impl Adapter for Ollama {
     }
 
     fn headers(&self, _: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, String)> {
-        key.map(|key| ("authorization", format!("Bearer {key}"))).into_iter().collect()
+        bearer(key).into_iter().collect()
     }
 
     fn framing(&self) -> Framing {
@@ -74,17 +74,11 @@ fn message(entry: &Entry) -> Value {
             json!({"role": "user", "content": text, "images": list(files.iter().map(image))})
         }
         Entry::Assistant(blocks) => {
-            let (mut message, mut text, mut calls) =
-                (json!({"role": "assistant"}), String::new(), Vec::new());
-            for block in blocks {
-                match block {
-                    Block::Text(piece, _) => text += piece,
-                    Block::Opaque(thinking) => message = with(message, Some(thinking)),
-                    Block::Call(call, _) => calls.push(
-                        json!({"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}),
-                    ),
-                }
-            }
+            let (mut message, text, calls) = joined(
+                blocks,
+                true,
+                |call, _| json!({"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}),
+            );
             (message["content"], message["tool_calls"]) = (text.into(), list(calls.into_iter()));
             message
         }

@@ -4,7 +4,7 @@ use reqwest::header::HeaderMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{counts::Counts, endpoint, path_segment};
+use super::{bearer, counts::Counts, endpoint, path_segment};
 use crate::{
     accounting::{Amount, Cost, CostSource},
     api::{ModelConfigSpec, Provider},
@@ -39,7 +39,7 @@ pub fn headers(spec: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, 
     }
     let for_litellm =
         spec.base_url.as_ref().map(|_| ("x-litellm-include-cost-in-streaming-usage", "true".into()));
-    key.map(|key| ("authorization", format!("Bearer {key}"))).into_iter().chain(for_litellm).collect()
+    bearer(key).into_iter().chain(for_litellm).collect()
 }
 
 /// LiteLLM's cost comes from its own table of prices, and not from a bill.

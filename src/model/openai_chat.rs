@@ -13,13 +13,13 @@ use super::{
     Adapter, Decoder, Failure, RawCall, Reply, Stop,
     counts::Counts,
     openai,
-    prompt::{Entry, Prompt, encode, list, with},
+    prompt::{Entry, Prompt, encode, joined, list, with},
     reply::append,
 };
 use crate::{
     accounting::{Amount, CostSource, Reported, Tokens},
     api::{ModelConfigSpec, Provider},
-    conversation::{Block, File},
+    conversation::File,
 };
 
 /// The output limit has two names. OpenAI's reasoning models refuse the old one; Ollama and DeepSeek
@@ -112,22 +112,10 @@ fn message(entry: &Entry, has_tools: bool) -> Value {
             json!({"role": "user", "content": list(files.iter().map(file).chain([json!({"type": "text", "text": text})]))})
         }
         Entry::Assistant(blocks) => {
-            let (mut message, mut text, mut calls) =
-                (json!({"role": "assistant"}), String::new(), Vec::new());
-            for block in blocks {
-                match block {
-                    Block::Text(piece, _) => text += piece,
-                    Block::Opaque(fields) => message = with(message, has_tools.then_some(*fields)),
-                    Block::Call(call, additions) => {
-                        let function =
-                            json!({"name": call.name, "arguments": json!(call.arguments).to_string()});
-                        calls.push(with(
-                            json!({"id": call.id, "type": "function", "function": function}),
-                            *additions,
-                        ));
-                    }
-                }
-            }
+            let (mut message, text, calls) = joined(blocks, has_tools, |call, additions| {
+                let function = json!({"name": call.name, "arguments": json!(call.arguments).to_string()});
+                with(json!({"id": call.id, "type": "function", "function": function}), additions)
+            });
             message["content"] = Some(text).filter(|text| !text.is_empty()).into();
             if !calls.is_empty() {
                 message["tool_calls"] = calls.into();

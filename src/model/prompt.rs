@@ -9,7 +9,7 @@ use super::{Adapter, Request};
 use crate::{
     api::ModelConfigSpec,
     bundle::fingerprint,
-    conversation::{Block, Fields, File, Message, ToolResult, blocks},
+    conversation::{Block, Fields, File, Message, ToolCall, ToolResult, blocks},
 };
 
 pub(super) enum Entry<'a> {
@@ -122,6 +122,24 @@ pub(super) fn with(mut object: Value, additions: Option<&Fields>) -> Value {
         object[name] = value.clone();
     }
     object
+}
+
+/// A reply for APIs that take it as one message: that message with the reply's thinking, and then
+/// its text and its calls.
+pub(super) fn joined(
+    blocks: &[Block],
+    keeps_thinking: bool,
+    word_call: impl Fn(&ToolCall, Option<&Fields>) -> Value,
+) -> (Value, String, Vec<Value>) {
+    let (mut message, mut text, mut calls) = (json!({"role": "assistant"}), String::new(), Vec::new());
+    for block in blocks {
+        match block {
+            Block::Text(piece, _) => text += piece,
+            Block::Opaque(fields) => message = with(message, keeps_thinking.then_some(*fields)),
+            Block::Call(call, additions) => calls.push(word_call(call, *additions)),
+        }
+    }
+    (message, text, calls)
 }
 
 /// Encodes a body, leaving out its settings that are null. Lists hold the user's own JSON, which is

@@ -16,7 +16,7 @@ use crate::{
         Message, Metadata, Part, Role, SendRequest, Task, TaskState,
         budget::{self, Budget},
         extensions,
-        hitl::{self, Question, Request},
+        hitl::{self, Request},
     },
     bundle::fingerprint,
     tools::{Agent, Delivery, Errand, Tool},
@@ -145,7 +145,12 @@ impl Turn {
                         let request = task.status.message.as_ref().and_then(Request::read);
                         child.pause = Some(task.status.clone());
                         child.asks_in_text = request.is_none();
-                        child.request = request.or_else(|| Some(in_plain_text(said.unwrap_or(kept))));
+                        child.request = request.or_else(|| {
+                            Some(Request::in_plain_text(
+                                uuid::Uuid::now_v7().to_string(),
+                                said.unwrap_or(kept),
+                            ))
+                        });
                         return Stage::ChildAsking;
                     }
                     TaskState::Completed => {
@@ -187,12 +192,6 @@ impl Turn {
             self.set_stage(index, stage);
         }
     }
-}
-
-/// An agent that does not speak the extension asks with text alone.
-fn in_plain_text(question: String) -> Request {
-    let questions = vec![Question { question, choices: Vec::new(), multiple: false }];
-    Request::Questions { id: uuid::Uuid::now_v7().to_string(), questions, nested: None }
 }
 
 /// Text as it is, data as JSON, and files by name.

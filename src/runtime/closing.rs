@@ -13,9 +13,9 @@ use crate::{
     conversation,
     http::retry::backoff,
     store::{Ending, Sequel, StoreError, StoredTask},
+    tools::BILL_WAIT,
 };
 
-const BILL_WAIT: Duration = Duration::from_secs(3);
 /// After a crash, the children's pods may be starting again too.
 const BILL_WAIT_AFTER_CRASH: Duration = Duration::from_secs(20);
 

@@ -4,6 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use crate::{
     accounting::{Charge, OUTPUT_TOKENS_MIN},
+    api::ModelConfigSpec,
     bundle::{Bundle, Problem, ProblemKind},
     conversation::estimate_text,
     http::Secrets,
@@ -75,6 +76,11 @@ impl Config {
             + TEMPLATE_TOKENS
             + bundle.output_schema.as_ref().map_or(0, |schema| estimate_text(&schema.to_string()));
         Self { bundle, fingerprint, model, fallbacks, prompt, output, tools, problem, prompt_tokens }
+    }
+
+    /// The model that is tried first, or that would be if it had loaded.
+    pub(super) fn first_model(&self) -> &ModelConfigSpec {
+        self.model.as_ref().map_or(&self.bundle.model, |model| &model.spec)
     }
 
     /// In the order in which they are tried.

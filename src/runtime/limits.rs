@@ -170,8 +170,7 @@ impl Turn {
 
     /// Budgets are in the first model's currency, whichever model answers.
     fn currency(&self) -> Option<&String> {
-        let first = self.config.model.as_ref().map_or(&self.config.bundle.model, |model| &model.spec);
-        first.pricing.as_ref().map(|pricing| &pricing.currency)
+        self.config.first_model().pricing.as_ref().map(|pricing| &pricing.currency)
     }
 
     fn comparable_pricing<'a>(&self, model: &'a ModelConfigSpec) -> Option<&'a Pricing> {

@@ -42,11 +42,7 @@ impl Turn {
         terms: Terms,
     ) -> Result<Self, Error> {
         let new_id = || uuid::Uuid::now_v7().to_string();
-        let config = runtime.config();
-        let asked = question::from_parts(
-            &message.parts,
-            Some(config.model.as_ref().map_or(&config.bundle.model, |model| &model.spec)),
-        )?;
+        let asked = question::from_parts(&message.parts, Some(runtime.config().first_model()))?;
         let mut messages = Vec::new();
         if message.context_id.is_empty() {
             message.context_id = new_id();

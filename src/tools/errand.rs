@@ -23,7 +23,7 @@ use crate::{
 /// How long an agent may be out of reach, as when its pod is replaced.
 const ABSENCE_MAX: Duration = Duration::from_secs(45);
 /// How long a canceled child's bill is waited for.
-const BILL_WAIT: Duration = Duration::from_secs(3);
+pub const BILL_WAIT: Duration = Duration::from_secs(3);
 /// How long a message that may be on its way is looked for.
 const ARRIVAL_WAIT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);

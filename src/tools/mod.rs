@@ -13,7 +13,7 @@ use std::{
 };
 
 pub use delegate::Agent;
-pub use errand::{Delivery, Errand};
+pub use errand::{BILL_WAIT, Delivery, Errand};
 pub use mcp::Server;
 pub use offer::{Offer, legal_name};
 use serde::{Deserialize, Serialize};
