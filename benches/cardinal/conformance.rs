@@ -16,7 +16,7 @@ use cardinal::{
         self, Gate, Server,
         methods::{Answer, Methods, Operation, Payload},
     },
-    store::sqlite::{Sqlite, WhenLocked},
+    store::{Store, WhenLocked},
 };
 use futures::{FutureExt, TryFutureExt};
 use serde_json::{Value, from_value, json};
@@ -119,10 +119,10 @@ pub async fn run(kit: &str) {
     let mut bundle: Bundle =
         serde_json::from_slice(&std::fs::read(pod.dir.path().join("bundle/bundle.json")).unwrap()).unwrap();
     bundle.cards = Cards { inside: bundle.cards.public.unwrap(), public: None, path_prefix: String::new() };
-    let store = Sqlite::open(&pod.dir.path().join("data"), WhenLocked::Fail).unwrap();
-    let runtime = Runtime::start(Box::new(store), load(bundle)).await.unwrap();
+    let store = Store::sqlite(&pod.dir.path().join("data"), WhenLocked::Fail).unwrap();
+    let runtime = Runtime::start(store, load(bundle)).await;
     let scripted = Server { methods: Box::new(Scripted(runtime.clone())), runtime, gate: Gate::Loopback };
-    tokio::spawn(server::serve(scripted, listener, std::future::pending()));
+    tokio::spawn(server::serve(scripted, listener, std::future::pending(), std::future::pending()));
 
     let mut command = std::process::Command::new(format!("{kit}/.venv/bin/python"));
     command.current_dir(kit).args(["run_tck.py", "--sut-host", &format!("http://{address}"), "--", "-rsx"]);

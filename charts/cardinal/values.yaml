@@ -18,12 +18,27 @@ cardSigning:
   secretName: ""
   key: tls.key
 
+scope:
+  # Look after the release's own namespace only, with Roles and no ClusterRole. Someone else must
+  # apply the CRDs, so set crds.enabled to false as well.
+  namespaced: false
+  # Otherwise, the namespaces that are left to releases of their own.
+  ignoredNamespaces: []
+
+rollout:
+  # A new image goes to one agent, and then to this many at a time, until one fails. 0 is all at once.
+  atOnce: 3
+
+usage:
+  # How many months of UsageRecords to keep before the current one. 0 keeps them all.
+  retentionMonths: 0
+
 crds:
   # Install and upgrade the CRDs. Uninstalling leaves them, and so every Agent, in place.
   enabled: true
 
 rbac:
-  # Add Cardinal's kinds to the built-in view, edit and admin roles.
+  # Add Cardinal's kinds to the built-in view, edit and admin roles. Budgets are only added to view.
   aggregate: true
 
 controller:

@@ -1,12 +1,15 @@
 //! Deciding what a call or a delegation may spend.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
-use jiff::Timestamp;
+use jiff::{Timestamp, civil::Date};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, Call, Meters, PeriodCaps, Pricing, tokens::add_count};
+use super::{
+    Amount, Attribution, Call, Charges, Meter, PeriodCaps, Pricing, Share, TeamBudget, tokens::add_count,
+    utc_day,
+};
 
 /// A call with less room for output than this is not worth its input.
 pub const OUTPUT_TOKENS_MIN: u64 = 16;
@@ -90,8 +93,8 @@ impl Cap {
 
 /// One budget, and how much of it is taken.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Room {
-    pub name: &'static str,
+pub struct Room<'a> {
+    pub name: &'a str,
     pub cap: Cap,
     pub spent: Charge,
     /// Reserved by calls that are still running.
@@ -100,7 +103,14 @@ pub struct Room {
     pub has_estimates: bool,
 }
 
-impl Room {
+impl<'a> Room<'a> {
+    /// The room in the period that begins on `date`. A clock that has stepped back does not refill it.
+    pub(super) fn of(name: &'a str, cap: Cap, meter: Option<Meter>, date: Date) -> Self {
+        let current = meter.filter(|meter| meter.date >= date);
+        let (spent, held) = current.map(|meter| (meter.spent, meter.held)).unwrap_or_default();
+        Self { name, cap, spent, held, has_estimates: current.is_some_and(|meter| meter.has_estimates) }
+    }
+
     pub fn left(&self) -> Cap {
         self.cap.less(self.spent.plus(self.held))
     }
@@ -108,8 +118,18 @@ impl Room {
 
 /// Why a call cannot be made, naming the budget.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{0}")]
-pub struct Shortfall(pub String);
+#[error("{why}")]
+pub struct Shortfall {
+    pub why: String,
+    /// What the call would reserve, if a Budget may yet grant that.
+    pub awaited: Option<Charge>,
+}
+
+impl Shortfall {
+    pub fn new(why: String) -> Self {
+        Self { why, awaited: None }
+    }
+}
 
 /// A call that a task wants to make.
 #[derive(Clone, Debug)]
@@ -119,8 +139,12 @@ pub struct Plan {
     pub input_tokens: u64,
     pub max_tokens: u64,
     pub pricing: Option<Pricing>,
-    pub task_rooms: Vec<Room>,
+    pub task_rooms: Vec<Room<'static>>,
     pub periods: PeriodCaps,
+    pub budgets: Arc<[TeamBudget]>,
+    /// Whether to wait for a larger share of a Budget, rather than make do with the present one.
+    pub is_patient: bool,
+    pub attribution: Arc<Attribution>,
     pub now: Timestamp,
 }
 
@@ -129,23 +153,51 @@ pub struct Reservation {
     pub call: Call,
     pub max_tokens: u64,
     /// The budget that made `max_tokens` lower than planned.
-    pub lowered_by: Option<&'static str>,
+    pub lowered_by: Option<String>,
 }
 
 impl Plan {
-    /// Holds the call's input and output limit on `meters`, lowering the limit to what is left.
-    pub fn reserve(&self, meters: &mut Meters) -> Result<Reservation, Shortfall> {
+    /// Holds the call's input and output limit on `charges`, lowering the limit to what is left.
+    pub fn reserve(&self, charges: &mut Charges) -> Result<Reservation, Shortfall> {
         let (mut max_tokens, mut lowered_by) = (self.max_tokens, None);
-        for room in self.task_rooms.iter().chain(&self.periods.rooms(meters, self.now)) {
+        let mut fit = |room: &Room| {
             let affordable = self.affordable_output(room)?;
             if affordable < max_tokens {
-                (max_tokens, lowered_by) = (affordable, Some(room.name));
+                (max_tokens, lowered_by) = (affordable, Some(room.name.to_owned()));
+            }
+            Ok(())
+        };
+        self.task_rooms.iter().chain(&self.periods.rooms(&charges.own, self.now)).try_for_each(&mut fit)?;
+        let mut growing = Vec::new();
+        for budget in &*self.budgets {
+            self.check_currency(budget)?;
+            let tab = charges.tabs.entry(budget.id.clone()).or_default();
+            for Share { pot, limit, is_last } in tab.shares_on(utc_day(self.now)) {
+                let name = format!("this agent's share of Budget \"{}\"", budget.name);
+                let room = Room::of(&name, pot.unit.cap(limit), pot.span.meter(&tab.meters), pot.date);
+                if self.is_patient && !is_last { growing.push(room.left()) } else { fit(&room)? }
             }
         }
         let reserved = Charge::at_most(self.input_tokens, max_tokens, self.pricing.as_ref());
-        let call = Call::open(self.number, &self.model, reserved, self.now);
-        meters.hold(&call);
+        if !growing.iter().all(|left| left.covers(reserved)) {
+            let why = "the agent's share of a Budget is spent, and has not been topped up".into();
+            return Err(Shortfall { why, awaited: Some(reserved) });
+        }
+        let mut call = Call::open(self.number, &self.model, reserved, self.now);
+        call.attribution = self.attribution.clone();
+        charges.hold(&call);
         Ok(Reservation { call, max_tokens, lowered_by })
+    }
+
+    fn check_currency(&self, TeamBudget { name, currency, .. }: &TeamBudget) -> Result<(), Shortfall> {
+        match currency {
+            Some(currency) if self.pricing.as_ref().is_none_or(|prices| prices.currency != *currency) => {
+                Err(Shortfall::new(format!(
+                    "Budget \"{name}\" limits cost, and the ModelConfig has no pricing in {currency} to check it by"
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn affordable_output(&self, room: &Room) -> Result<u64, Shortfall> {
@@ -156,7 +208,7 @@ impl Plan {
                 room.name,
                 if room.has_estimates { "; what never reported its usage is charged in full" } else { "" },
             );
-            Shortfall(format!(
+            Shortfall::new(format!(
                 "{name} cannot cover the next model call: it needs {need} {unit}, and of {cap}, {spent} are spent and {held} held{note}"
             ))
         };
@@ -169,7 +221,7 @@ impl Plan {
         }
         if let (Some(left), Some(cap)) = (left.cost, room.cap.cost) {
             let pricing = pricing.ok_or_else(|| {
-                Shortfall(format!(
+                Shortfall::new(format!(
                     "{} limits cost, and the ModelConfig has no pricing to check it by",
                     room.name
                 ))

@@ -1,7 +1,9 @@
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Charge, Cost, CostSource, ModelSpend, Pricing, Spend, Tokens};
+use super::{Attribution, Charge, Cost, CostSource, ModelSpend, Pricing, Spend, Tokens};
 
 /// What a provider has said about one call's usage.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,6 +43,8 @@ pub struct Call {
     /// Set when the call is settled.
     pub charged: Option<Charge>,
     pub spent: ModelSpend,
+    #[serde(default, skip_serializing_if = "Attribution::is_empty")]
+    pub attribution: Arc<Attribution>,
 }
 
 impl Call {
@@ -54,6 +58,7 @@ impl Call {
             reserved,
             charged: None,
             spent: ModelSpend { model: model.into(), spend },
+            attribution: Arc::default(),
         }
     }
 
@@ -66,7 +71,8 @@ impl Call {
         self.spent.spend.is_empty()
     }
 
-    pub fn settle(&mut self, bill: Bill, pricing: Option<&Pricing>) {
+    /// `pricing` is that of the model that answered, and `currency` the one that budgets are in.
+    pub fn settle(&mut self, bill: Bill, pricing: Option<&Pricing>, currency: Option<&str>) {
         let Bill::Due(Reported { model, tokens, long_cache_write_tokens, cost, is_final }) = bill else {
             self.charged = Some(Charge::default());
             self.spent.spend = Spend::default();
@@ -76,10 +82,9 @@ impl Call {
         let priced = pricing
             .filter(|_| tokens.total_tokens > 0)
             .map(|prices| prices.cost(&tokens, long_cache_write_tokens.unwrap_or(0)));
-        // Budgets are in the currency of the prices, which a reported cost may not be.
         let comparable =
-            cost.as_ref().filter(|cost| pricing.is_none_or(|prices| prices.currency == cost.currency));
-        let amount = comparable.or(priced.as_ref()).map(|cost| cost.amount).unwrap_or_default();
+            cost.iter().chain(&priced).find(|cost| currency.is_none_or(|it| it == cost.currency));
+        let amount = comparable.map(|cost| cost.amount).unwrap_or_default();
         let floor = if is_final { Charge::default() } else { self.reserved };
         self.charged =
             Some(Charge { tokens: tokens.total_tokens.max(floor.tokens), cost: amount.max(floor.cost) });

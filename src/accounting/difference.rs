@@ -1,6 +1,6 @@
 //! What one reading of a store has that another lacks.
 
-use super::{Meter, Meters, ModelSpend, Period, Spend, TaskCounts, Tokens, Totals};
+use super::{Charge, Meter, Meters, ModelSpend, Period, Spend, TaskCounts, Tokens, Totals};
 
 impl Totals {
     pub fn beyond(&self, other: &Self) -> Self {
@@ -33,7 +33,7 @@ impl Totals {
 }
 
 impl Spend {
-    fn beyond(&self, other: &Self) -> Self {
+    pub fn beyond(&self, other: &Self) -> Self {
         let count = |of: fn(&Tokens) -> u64| of(&self.tokens).saturating_sub(of(&other.tokens));
         let mut rest = self.clone();
         rest.tokens = Tokens {
@@ -54,6 +54,17 @@ impl Spend {
 }
 
 impl Meters {
+    /// What a `later` reading of the same meters lacks, leaving out the periods that it has moved on from.
+    pub fn lost_in(&self, later: &Self) -> Self {
+        let lost = |ours: Option<Meter>, theirs: Option<Meter>| {
+            ours.filter(|ours| {
+                ours.spent != Charge::default() && theirs.is_none_or(|it| it.date <= ours.date)
+            })
+        };
+        let Self { day, month } = self.beyond(later);
+        Self { day: lost(day, later.day), month: lost(month, later.month) }
+    }
+
     /// What `other` holds for running calls counts as spent.
     pub fn beyond(&self, other: &Self) -> Self {
         let meter = |ours: Option<Meter>, theirs: Option<Meter>| {

@@ -88,19 +88,13 @@ pub struct PeriodCaps {
 }
 
 impl PeriodCaps {
-    /// The day's room and the month's. A clock that has stepped back does not refill them.
-    pub fn rooms(&self, meters: &Meters, now: Timestamp) -> [Room; 2] {
-        let mut all = *meters;
+    /// The day's room and the month's.
+    pub fn rooms(&self, meters: &Meters, now: Timestamp) -> [Room<'static>; 2] {
+        let (mut all, day) = (*meters, utc_day(now));
         all.add(&self.elsewhere);
-        let room = |name, cap, meter: Option<Meter>, date| {
-            let current = meter.filter(|meter| meter.date >= date);
-            let (spent, held) = current.map(|meter| (meter.spent, meter.held)).unwrap_or_default();
-            Room { name, cap, spent, held, has_estimates: current.is_some_and(|meter| meter.has_estimates) }
-        };
-        let day = utc_day(now);
         [
-            room("budget.perDay", self.per_day, all.day, day),
-            room("budget.perMonth", self.per_month, all.month, day.first_of_month()),
+            Room::of("budget.perDay", self.per_day, all.day, day),
+            Room::of("budget.perMonth", self.per_month, all.month, day.first_of_month()),
         ]
     }
 }

@@ -1,7 +1,9 @@
 //! Tokens and money: what a call spent, how calls add up, and what budgets allow.
 
+mod allowance;
 mod budget;
 mod call;
+mod daily;
 mod difference;
 mod incurred;
 mod meters;
@@ -11,12 +13,14 @@ mod spend;
 mod tokens;
 mod totals;
 
+pub use allowance::{Charges, Grant, Pot, Share, Span, Tab, Tabs, TeamBudget, Unit};
 pub use budget::{Cap, Charge, OUTPUT_TOKENS_MIN, Plan, Reservation, Room, Shortfall};
 pub use call::{Bill, Call, Reported};
+pub use daily::{Attribution, DailySpend};
 pub use incurred::{Incurred, Report};
 pub use meters::{Meter, Meters, PeriodCaps};
 pub use money::{Amount, Cost, CostSource};
-pub use pricing::{Prices, Pricing};
+pub use pricing::{Prices, Pricing, us_dollars};
 pub use spend::{ModelSpend, Spend, Usage};
 pub use tokens::Tokens;
 pub use totals::{Outcome, Period, RecentTask, TaskCounts, Totals, utc_day};

@@ -30,6 +30,15 @@ impl Amount {
         Self(exact.unwrap_or_default().trunc_with_scale(9))
     }
 
+    /// Rounded down.
+    pub fn percent_of(self, whole: Self) -> u64 {
+        self.0.saturating_mul(100.into()).checked_div(whole.0).map_or(u64::MAX, |share| Self(share).floor())
+    }
+
+    pub fn floor(self) -> u64 {
+        self.0.floor().to_u64().unwrap_or(u64::MAX)
+    }
+
     pub fn to_whole(self) -> Option<u64> {
         self.0.to_u64().filter(|_| self.0.is_integer())
     }
@@ -49,6 +58,12 @@ impl Amount {
     /// What tokens cost at this price per million.
     pub(super) fn for_tokens(self, tokens: u64) -> Self {
         Self(self.0.saturating_mul(Self::scaled(tokens, 6).0))
+    }
+}
+
+impl std::iter::Sum for Amount {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::default(), Self::plus)
     }
 }
 

@@ -48,7 +48,7 @@ pub struct Tier {
     pub prices: Prices,
 }
 
-fn us_dollars() -> String {
+pub fn us_dollars() -> String {
     "USD".into()
 }
 

@@ -28,7 +28,8 @@ prop_compose! {
         });
         let mut call = Call::open(0, "configured", Charge::at_most(1000, 8000, pricing.as_ref()), Timestamp::constant(NEW_YEAR + seconds, 0));
         let reported = Reported { model: Some(format!("model-{model}")), ..Reported::of(tokens, is_final) };
-        call.settle(Bill::Due(reported), pricing.as_ref());
+        call.settle(Bill::Due(reported), pricing.as_ref(), Some("USD"));
+        assert!(currency == Some("USD") || call.charge().cost <= call.reserved.cost && (!is_final || call.charge().cost == Amount::default()));
         call
     }
 }
@@ -92,9 +93,9 @@ proptest! {
             ..PeriodCaps::default()
         };
         let now = Timestamp::constant(NEW_YEAR, 0);
-        let (mut meters, mut running, mut bill) = (Meters::default(), Vec::new(), Charge::default());
+        let (mut meters, mut running, mut bill) = (Charges::default(), Vec::new(), Charge::default());
         for (input_tokens, max_tokens, which, percent, is_final) in steps {
-            let plan = Plan { number: 0, model: "m".into(), input_tokens, max_tokens, pricing: Some(pricing.clone()), task_rooms: Vec::new(), periods, now };
+            let plan = Plan { number: 0, model: "m".into(), input_tokens, max_tokens, pricing: Some(pricing.clone()), task_rooms: Vec::new(), periods, budgets: Default::default(), is_patient: true, attribution: Default::default(), now };
             running.extend(plan.reserve(&mut meters).map(|reservation| (input_tokens, reservation)));
             if percent % 3 == 0 || running.is_empty() {
                 continue;
@@ -104,14 +105,14 @@ proptest! {
             let used = Tokens { input_tokens, cache_write_tokens: input_tokens, output_tokens, total_tokens: input_tokens + output_tokens, ..Tokens::default() };
             bill = bill.plus(Charge { tokens: used.total_tokens, cost: pricing.cost(&used, 0).amount });
             let tokens = if is_final { used } else { Tokens::default() };
-            call.settle(Bill::Due(Reported { tokens, is_final, ..Reported::default() }), Some(&pricing));
+            call.settle(Bill::Due(Reported { tokens, is_final, ..Reported::default() }), Some(&pricing), Some("USD"));
             meters.settle(&call);
             prop_assert!(periods.per_day.covers(bill) && periods.per_month.covers(bill));
         }
         let held = running.iter().fold(Charge::default(), |sum, (_, reservation)| sum.plus(reservation.call.reserved));
-        prop_assert_eq!(periods.rooms(&meters, now)[0].held, held);
+        prop_assert_eq!(periods.rooms(&meters.own, now)[0].held, held);
         let tomorrow = Timestamp::constant(NEW_YEAR + 86_400, 0);
-        prop_assert_eq!(periods.rooms(&meters, tomorrow).map(|room| room.left())[0], periods.per_day);
+        prop_assert_eq!(periods.rooms(&meters.own, tomorrow).map(|room| room.left())[0], periods.per_day);
     }
 
     #[test]

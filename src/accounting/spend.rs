@@ -5,6 +5,8 @@ use super::{Cost, CostSource, Tokens, tokens::add_count};
 
 /// Providers choose the names in `models`, so their number needs a bound.
 const MODELS_MAX: usize = 32;
+/// The same goes for currencies. A sum in several is marked as an estimate.
+const CURRENCIES_MAX: usize = 16;
 const OTHER_MODELS: &str = "(other)";
 
 /// What some model calls spent.
@@ -38,12 +40,14 @@ impl Spend {
         let mut costs: Vec<Cost> = self.cost.take().into_iter().collect();
         costs.append(&mut self.other_costs);
         for cost in other.cost.iter().chain(&other.other_costs) {
+            let has_room = costs.len() < CURRENCIES_MAX;
             match costs.iter_mut().find(|sum| sum.currency == cost.currency) {
                 Some(sum) => {
                     sum.amount = sum.amount.plus(cost.amount);
                     sum.source = sum.source.max(cost.source);
                 }
-                None => costs.push(cost.clone()),
+                None if has_room => costs.push(cost.clone()),
+                None => {}
             }
         }
         costs.sort_by(|a, b| a.currency.cmp(&b.currency));
@@ -62,7 +66,12 @@ impl Spend {
         Some(self.other_costs.iter().fold(first, |text, cost| format!("{text} + {cost}")))
     }
 
-    fn is_unpriced(&self) -> bool {
+    /// Rises with every call that is added.
+    pub fn progress(&self) -> (u64, u64) {
+        (self.tokens.total_tokens, self.unreported_calls)
+    }
+
+    pub fn is_unpriced(&self) -> bool {
         self.cost.is_none() && !self.is_empty()
     }
 }
@@ -90,15 +99,22 @@ pub struct Usage {
 impl Usage {
     pub fn record(&mut self, call: &ModelSpend) {
         self.spend.add(&call.spend);
-        let position = |name: &str| self.models.binary_search_by(|row| row.model.as_str().cmp(name));
-        let full = position(&call.model).is_err() && self.models.len() >= MODELS_MAX;
-        let name = if full { OTHER_MODELS } else { &call.model };
-        match position(name) {
+        let name = self.name_for(&call.model);
+        match self.position(name) {
             Ok(index) => self.models[index].spend.add(&call.spend),
             Err(index) => {
                 self.models.insert(index, ModelSpend { model: name.into(), spend: call.spend.clone() })
             }
         }
+    }
+
+    /// The name that a model's spend goes under.
+    pub fn name_for<'a>(&self, model: &'a str) -> &'a str {
+        if self.position(model).is_err() && self.models.len() >= MODELS_MAX { OTHER_MODELS } else { model }
+    }
+
+    fn position(&self, model: &str) -> Result<usize, usize> {
+        self.models.binary_search_by(|row| row.model.as_str().cmp(model))
     }
 
     pub fn add(&mut self, other: &Self) {

@@ -3,9 +3,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, AgentBudget, AgentStatus, HttpUrl, Line, NamespaceName, ObjectName, Paragraph, PushNotifications,
-    Storage, ToolRef, Whole, Workload,
-    scalars::{SERVICE_NAME, rule, unique},
+    Access, AgentBudget, AgentStatus, Duration, HttpUrl, Line, NamespaceName, ObjectName, Paragraph,
+    Postgres, PushNotifications, Storage, ToolRef, Whole, Workload,
+    scalars::{SERVICE_NAME, unique},
 };
 
 /// What the agent does, who may call it and how it runs.
@@ -18,6 +18,7 @@ use super::{
     status = "AgentStatus",
     shortname = "cag",
     category = "cardinal",
+    scale(spec_replicas_path = ".spec.deployment.replicas", status_replicas_path = ".status.replicas", label_selector_path = ".status.selector"),
     doc = "An AI agent, served over A2A, whose status holds what it has spent.",
     validation = Rule::new(format!("self.metadata.name.matches('{SERVICE_NAME}')")).message(
         "metadata.name must suit a Service: at most 63 lowercase letters, digits and '-', starting with a letter"
@@ -33,10 +34,16 @@ use super::{
     printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1),
     printcolumn(name = "Message", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].message", priority = 1)
 )]
-#[schemars(extend("x-kubernetes-validations" = rule(
-    "!(has(self.storage) && has(self.storage.ephemeral) && has(self.budget) && (has(self.budget.perDay) || has(self.budget.perMonth)))",
-    "budget.perDay and budget.perMonth need storage that outlives the pod, which ephemeral does not",
-)))]
+#[schemars(extend("x-kubernetes-validations" = [
+    {
+        "rule": "!(has(self.storage) && has(self.storage.ephemeral) && has(self.budget) && (has(self.budget.perDay) || has(self.budget.perMonth)))",
+        "message": "budget.perDay and budget.perMonth need storage that outlives the pod, which ephemeral does not",
+    },
+    {
+        "rule": "!has(self.deployment) || !has(self.deployment.replicas) || self.deployment.replicas <= 1 || (has(self.storage) && has(self.storage.postgres) && !(has(self.storage.postgres.adoptVolume) && self.storage.postgres.adoptVolume))",
+        "message": "spec.deployment.replicas above 1 needs storage.postgres, without adoptVolume",
+    },
+]))]
 #[serde(rename_all = "camelCase")]
 pub struct AgentSpec {
     /// What the agent does. It goes on the public Agent Card.
@@ -75,6 +82,10 @@ pub struct AgentSpec {
     /// 65536.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_tool_result_bytes: Option<Whole<256, 4_194_304>>,
+    /// The most tasks that one pod runs at once; more get HTTP 503. Defaults to 10000. The pod's memory
+    /// limit may allow fewer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_running_tasks: Option<Whole<1, 100_000>>,
     /// Limits on spending. Without it, a task may make 50 model calls in 15 minutes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub budget: Option<AgentBudget>,
@@ -90,6 +101,7 @@ pub struct AgentSpec {
     pub storage: Option<Storage>,
     /// How the agent's pod runs. Changing it replaces the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("default" = {}))]
     pub deployment: Option<Workload>,
     /// The emergency stop: true cancels running tasks and rejects new ones. Tasks and totals stay
     /// readable.
@@ -129,6 +141,23 @@ impl Agent {
 
     pub fn replicas(&self) -> u64 {
         self.spec.deployment.as_ref().and_then(|workload| workload.replicas).map_or(1, |replicas| replicas.0)
+    }
+
+    pub fn drain_timeout(&self) -> Duration {
+        self.spec
+            .deployment
+            .as_ref()
+            .and_then(|workload| workload.drain_timeout)
+            .unwrap_or(Duration::seconds(25))
+    }
+
+    pub fn postgres(&self) -> Option<&Postgres> {
+        self.spec.storage.as_ref()?.postgres.as_ref()
+    }
+
+    /// Whether its pod mounts a volume claim.
+    pub fn has_claim(&self) -> bool {
+        !self.is_ephemeral() && self.postgres().is_none_or(|postgres| postgres.adopt_volume)
     }
 
     pub fn is_ephemeral(&self) -> bool {

@@ -86,7 +86,7 @@ impl AgentBudget {
 /// What is left of the agent's budgets.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct BudgetStatus {
+pub struct BudgetLeft {
     /// What is left of the current UTC day.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_day: Option<Remainder>,

@@ -9,7 +9,9 @@ mod model_config;
 mod providers;
 mod scalars;
 mod status;
+mod team_budget;
 mod tools;
+mod usage_record;
 mod workload;
 
 pub use access::*;
@@ -21,7 +23,9 @@ pub use model_config::*;
 pub use providers::*;
 pub use scalars::*;
 pub use status::*;
+pub use team_budget::*;
 pub use tools::*;
+pub use usage_record::*;
 pub use workload::*;
 
 pub const GROUP: &str = "cardinal.dev";

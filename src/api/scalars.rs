@@ -60,6 +60,7 @@ pub(super) const SERVICE_NAME: &str = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$";
 text!(ObjectName, {"example": "my-name", "maxLength": 253, "pattern": r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"});
 text!(NamespaceName, {"maxLength": 63, "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"});
 text!(ServiceName, {"example": "my-name", "maxLength": 63, "pattern": SERVICE_NAME});
+text!(SchemaName, {"example": "my_agent", "maxLength": 63, "pattern": "^[a-z_][-_a-z0-9]*$"});
 text!(SecretKey, {"maxLength": 253, "pattern": r"^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$"});
 text!(HeaderName, {"maxLength": 128, "pattern": "^[-_A-Za-z0-9]+$"});
 text!(HeaderValue, {"maxLength": 4096, "pattern": "^[ -~]*$"});
@@ -158,6 +159,21 @@ impl JsonSchema for Duration {
 /// A Kubernetes quantity, such as `500m`, `0.5` or `1Gi`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Quantity(pub String);
+
+impl Quantity {
+    pub fn to_whole(&self) -> Option<u64> {
+        let (number, suffix) = self.0.split_at(self.0.find(char::is_alphabetic).unwrap_or(self.0.len()));
+        let (number, power) =
+            (number.parse::<Amount>().ok()?, "kMGT".find(&suffix.replace('K', "k")[..suffix.len().min(1)]));
+        let base: u64 = if suffix.ends_with('i') { 1024 } else { 1000 };
+        let scaled = match (suffix, power) {
+            ("", _) => number,
+            (_, Some(power)) => number.fraction(base.pow(power as u32 + 1), 1),
+            (_, None) => number.fraction(1, 1000),
+        };
+        Some(scaled.floor())
+    }
+}
 
 impl<'de> Deserialize<'de> for Quantity {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

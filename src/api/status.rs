@@ -2,7 +2,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::BudgetStatus;
+use super::BudgetLeft;
 use crate::accounting::{Meters, Totals};
 
 /// Whether the agent serves, and what it has spent.
@@ -20,12 +20,25 @@ pub struct AgentStatus {
     /// The agent's address inside the cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
+    /// How many pods the agent has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<u64>,
+    /// The label selector of those pods, for autoscalers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<String>,
+    /// The image that the pods last served with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// Since when the agent may have spent what the controller could not read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub stale_since: Option<jiff::Timestamp>,
     /// What the agent's ended tasks spent, over its whole life. It never falls.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Totals>,
     /// What is left of `spec.budget`'s day and month.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub budget: Option<BudgetStatus>,
+    pub budget: Option<BudgetLeft>,
     /// The values that `kubectl get agents` prints.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
@@ -67,4 +80,7 @@ pub struct StoreTotals {
     /// What the store's latest day and month were charged, estimates included.
     #[serde(default, skip_serializing_if = "Meters::is_empty")]
     pub charged: Meters,
+    /// The revision of the store up to which its spend is in UsageRecords.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recorded: Option<u64>,
 }

@@ -5,21 +5,25 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Duration, LabelValue, Line, ObjectName, Quantity, ServiceName, Whole,
+    Duration, LabelValue, Line, ObjectName, Quantity, SchemaName, SecretKeyRef, ServiceName, Whole,
     scalars::{rule, unique},
 };
 
 /// Where an agent keeps its tasks and its ledger.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = rule(
-    "!(has(self.volume) && has(self.ephemeral))",
-    "set only one of volume and ephemeral",
+    "has(self.ephemeral) ? !has(self.volume) && !has(self.postgres) : !has(self.volume) || !has(self.postgres) || (has(self.postgres.adoptVolume) && self.postgres.adoptVolume)",
+    "set only one of volume, postgres and ephemeral",
 )))]
 pub struct Storage {
     /// SQLite on a volume claim named `cardinal-NAME`. The claim outlives the Agent, and an Agent
     /// of the same name adopts it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume: Option<Volume>,
+    /// A schema of the agent's own in a PostgreSQL database. It allows several replicas, and updates
+    /// with no gap.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub postgres: Option<Postgres>,
     /// SQLite in the pod. Tasks and conversations are lost with the pod; status keeps the totals
     /// that it had scraped. Write it as `ephemeral: {}`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -44,6 +48,26 @@ pub struct Volume {
     pub storage_class_name: Option<ObjectName>,
 }
 
+/// How an agent reaches its database.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Postgres {
+    /// A Secret's key that holds a `postgresql://` URL.
+    pub url_secret_ref: SecretKeyRef,
+    /// A Secret's key that holds the server's certificate authorities, as PEM. With it, TLS is
+    /// required and the certificate is checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_secret_ref: Option<SecretKeyRef>,
+    /// The schema, which the URL's role must own or be able to create. Defaults to
+    /// `cardinal_NAMESPACE_NAME`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<SchemaName>,
+    /// Moves the tasks and books on the agent's volume into the schema, which must have no tasks yet.
+    /// Remove it afterwards, as it allows only one replica.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub adopt_volume: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Ephemeral {}
 
@@ -54,9 +78,11 @@ pub struct Workload {
     /// The name of the Deployment, Service and ServiceAccount. Defaults to the Agent's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<ServiceName>,
-    /// 1, the default, or 0 to stop the pod. SQLite has one writer, so there is no more than one.
+    /// How many pods serve. Defaults to 1; 0 stops them, and more need `storage.postgres`. Leave it out
+    /// of Git if an autoscaler sets it. It takes no quotes, as `/scale` reads it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub replicas: Option<Whole<0, 1>>,
+    #[schemars(with = "Option<u64>", range(max = 1000), extend("default" = 1))]
+    pub replicas: Option<Whole<0, 1000>>,
     /// The Cardinal image to run. Defaults to the controller's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<Line>,

@@ -21,3 +21,11 @@ impl Audience {
 pub fn service_account_subject(namespace: &str, name: &str) -> String {
     format!("system:serviceaccount:{namespace}:{name}")
 }
+
+/// Neither name can hold an underscore, so no two agents share a schema.
+pub fn default_schema(namespace: &str, agent: &str) -> String {
+    match format!("cardinal_{namespace}_{agent}") {
+        name if name.len() <= 63 => name,
+        long => format!("{long:.38}_{}", super::fingerprint(long.as_bytes())),
+    }
+}

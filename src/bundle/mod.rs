@@ -4,21 +4,25 @@ mod identity;
 mod report;
 mod tools;
 
-use std::{collections::BTreeSet, fmt::Write};
+use std::{collections::BTreeSet, fmt::Write, sync::Arc};
 
 use aws_lc_rs::digest::{SHA256, digest};
-pub use identity::{Audience, service_account_subject};
-pub use report::{Opening, Problem, ProblemKind, Report};
+pub use identity::{Audience, default_schema, service_account_subject};
+pub use report::{CallerSpend, Demand, Opening, Problem, ProblemKind, Report, Statement};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::accounting::Meters;
+use crate::accounting::{Attribution, Grant, Meters, TeamBudget};
 use crate::api::{
     Access, AgentBudget, Duration, ModelConfigSpec, ObjectName, PushNotifications, SecretKeyRef,
 };
 pub use tools::{Delegate, McpServer, Remote};
 
 pub const PORT: u16 = 8080;
+pub const POSTGRES_FLAG: &str = "--postgres";
+pub const CALLERS_PATH: &str = "/usage/callers";
+pub const READY_PATH: &str = "/readyz";
+pub const GRANT_PATH: &str = "/grant";
 pub const HALT_PATH: &str = "/halt";
 pub const REPORT_PATH: &str = "/report";
 
@@ -61,6 +65,13 @@ pub struct Bundle {
     pub budget: AgentBudget,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub handover: Option<Handover>,
+    /// The Budgets that select the agent.
+    #[serde(default)]
+    pub team_budgets: Arc<[TeamBudget]>,
+    #[serde(default)]
+    pub attribution: Arc<Attribution>,
+    #[serde(default)]
+    pub capacity: Capacity,
     pub push_notifications: Option<PushNotifications>,
     pub retention: Option<Duration>,
     pub access: Access,
@@ -91,7 +102,36 @@ pub struct Handover {
     pub elsewhere: Meters,
 }
 
+/// What one pod takes on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Capacity {
+    pub running_tasks: u64,
+    pub memory_bytes: u64,
+    /// Whether another pod takes over when this one stops.
+    pub has_successor: bool,
+}
+
+impl Default for Capacity {
+    fn default() -> Self {
+        Self { running_tasks: 10_000, memory_bytes: 2 << 30, has_successor: false }
+    }
+}
+
+/// A store's new share of a Budget, as the controller sends it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GrantRequest {
+    pub store_id: String,
+    pub budget: String,
+    pub grant: Grant,
+}
+
 impl Bundle {
+    pub fn limits_cost(&self) -> bool {
+        self.budget.limits_cost() || self.team_budgets.iter().any(|budget| budget.currency.is_some())
+    }
+
     pub fn secret_refs(&self) -> impl Iterator<Item = &SecretKeyRef> {
         let remotes =
             self.servers.iter().map(|it| &it.remote).chain(self.delegates.iter().map(|it| &it.remote));

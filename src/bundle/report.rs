@@ -1,25 +1,60 @@
-use jiff::Timestamp;
+use jiff::{Timestamp, civil::Date};
 use serde::{Deserialize, Serialize};
 
-use crate::accounting::{Charge, Meters, Totals};
+use crate::accounting::{Charge, DailySpend, Meters, Spend, Tabs, Totals};
 
 /// A pod's whole state. It holds totals and never increments, so a repeated or missed report cannot
-/// miscount.
+/// miscount. A controller reads those of the releases before and after its own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     /// The fingerprint of the bundle being served.
     pub bundle: String,
     pub problem: Option<Problem>,
+    /// `None` while the store cannot be read.
+    #[serde(flatten)]
+    pub statement: Option<Statement>,
+    /// What the least of model calls would reserve. A budget with less left is spent.
+    pub smallest_call: Charge,
+    /// The ids of the Budgets that it holds its calls to.
+    #[serde(default)]
+    pub budgets: Vec<String>,
+    /// What the calls that wait for a larger share of a Budget would reserve.
+    #[serde(default)]
+    pub demand: Option<Demand>,
+    /// Whether the pod has stopped, so that this is its last word.
+    #[serde(default)]
+    pub is_final: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Demand {
+    /// The call that is first in line.
+    pub next: Charge,
+    pub all: Charge,
+}
+
+/// A store's books at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Statement {
     pub store_id: String,
     pub opening: Opening,
     pub totals: Totals,
     pub charged: Meters,
-    /// What the least of model calls would reserve. A budget with less left is spent.
-    pub smallest_call: Charge,
+    /// Rises with every change, also across a restore.
+    #[serde(default)]
+    pub revision: u64,
+    #[serde(default)]
+    pub tabs: Tabs,
+    /// The first of the rows that have changed since the reader last heard.
+    #[serde(default)]
+    pub daily: Vec<DailySpend>,
+    #[serde(default)]
+    pub has_more_daily: bool,
 }
 
-/// The store as this process found it. Less than was seen before means that it is a restored backup.
+/// The store as the latest process to open it found it. Less than was seen before means that it is a restored backup.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Opening {
     pub at: Timestamp,
@@ -28,6 +63,15 @@ pub struct Opening {
     /// With the calls of the tasks that were running.
     pub totals: Totals,
     pub charged: Meters,
+}
+
+/// What one caller's tasks spent on one model in one day.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CallerSpend {
+    pub day: Date,
+    pub model: String,
+    pub caller: String,
+    pub spend: Spend,
 }
 
 impl Report {
@@ -51,6 +95,7 @@ pub enum ProblemKind {
     SecretKeyNotFound,
     SecretInvalid,
     BundleInvalid,
+    StoreUnavailable,
     /// A tool server or agent has not answered yet.
     Connecting,
     ToolServerUnavailable,
@@ -77,6 +122,7 @@ impl ProblemKind {
             Self::SecretKeyNotFound => "SecretKeyNotFound",
             Self::SecretInvalid => "SecretInvalid",
             Self::BundleInvalid => "BundleInvalid",
+            Self::StoreUnavailable => "StoreUnavailable",
             Self::Connecting => "Progressing",
             Self::ToolServerUnavailable => "ToolServerUnavailable",
             Self::ToolNotFound => "ToolNotFound",

@@ -19,7 +19,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let installation = Installation::from(args.installation);
     let mut output = BufWriter::new(std::io::stdout().lock());
     for (agent, bundle) in manifests.agents.iter().zip(bundles(&manifests, &installation, false)?) {
-        for child in compile::children(agent, &bundle, &installation) {
+        for child in compile::children(agent, &bundle, &installation, &Default::default()) {
             write!(output, "---\n{}", serde_saphyr::to_string(&child.object)?)?;
         }
     }

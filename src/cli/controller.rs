@@ -8,11 +8,17 @@ use std::{
 
 use anyhow::{Context, anyhow};
 use axum::{Router, http::StatusCode, routing::get};
+use k8s_openapi::api::apps::v1::Deployment;
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
+use serde_json::json;
 
 use super::process::{Logging, StopSignals, listen};
 use crate::{
     compile::{CardKey, Installation},
-    controller::{self, Election},
+    controller::{self, Election, Scope, Settings},
 };
 
 const PROBES_PORT: u16 = 8081;
@@ -70,6 +76,21 @@ pub struct Args {
     /// The address on whose port 8081 to serve /healthz and /readyz
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     listen: IpAddr,
+    /// Look after the controller's own namespace only, which takes no ClusterRole
+    #[arg(long)]
+    namespaced: bool,
+    /// A namespace to leave to another controller; may be repeated
+    #[arg(long = "ignore-namespace", value_name = "NAME", conflicts_with = "namespaced")]
+    ignored_namespaces: Vec<String>,
+    /// How many agents may be trying a new image at once; 0 is all
+    #[arg(long, value_name = "COUNT", default_value_t = 3)]
+    rollout_at_once: usize,
+    /// How many months of usage records to keep before the current one; 0 is all
+    #[arg(long, value_name = "COUNT", default_value_t = 0)]
+    usage_months: u16,
+    /// Stop this Deployment's controllers, take the finalizer off every Agent, and exit
+    #[arg(long, value_name = "DEPLOYMENT")]
+    uninstall: Option<String>,
     /// This replica's name in the leader election; random by default
     #[arg(long, env = "POD_NAME")]
     identity: Option<String>,
@@ -82,18 +103,38 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut signals = StopSignals::listen()?;
     let client = kube::Client::try_default().await.context("cannot configure a Kubernetes client")?;
     let installation = Installation::from(args.installation);
+    let namespace = installation.controller_namespace.clone();
+    let settings = Settings {
+        scope: if args.namespaced {
+            Scope::Namespace(namespace.clone())
+        } else {
+            Scope::ClusterExcept(args.ignored_namespaces)
+        },
+        rollout_at_once: Some(args.rollout_at_once).filter(|count| *count > 0),
+        usage_months: Some(args.usage_months).filter(|count| *count > 0),
+    };
+    let identity = args.identity.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
+    let mut election = Election::new(client.clone(), &namespace, identity);
+    if let Some(deployment) = args.uninstall {
+        let stop = Patch::Merge(json!({"spec": {"replicas": 0}}));
+        Api::<Deployment>::namespaced(client.clone(), &namespace)
+            .patch(&deployment, &PatchParams::default(), &stop)
+            .await?;
+        election.win(|| ()).await;
+        controller::release_all(&client, &settings.scope).await?;
+        election.resign().await;
+        return Ok(());
+    }
     let is_ready = Arc::new(AtomicBool::new(false));
     let listener = listen(SocketAddr::new(args.listen, PROBES_PORT))?;
     tokio::spawn(axum::serve(listener, probes(is_ready.clone())).into_future());
 
-    let identity = args.identity.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
-    let mut election = Election::new(client.clone(), &installation.controller_namespace, identity);
     let lead = async {
         // A standby is ready, or a rollout could never replace the leader.
         election.win(|| is_ready.store(true, Relaxed)).await;
         tokio::select! {
             () = election.hold() => Err(anyhow!("lost the leader's Lease")),
-            outcome = controller::run(client, installation, || is_ready.store(true, Relaxed)) => outcome,
+            outcome = controller::run(client, installation, settings, || is_ready.store(true, Relaxed)) => outcome,
         }
     };
     let outcome = tokio::select! {

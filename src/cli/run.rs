@@ -19,7 +19,7 @@ use crate::{
     http::{SecretKeys, Secrets},
     runtime::{Config, Runtime},
     server::{self, Gate, Server},
-    store::sqlite::{Sqlite, WhenLocked},
+    store::{Store, WhenLocked},
 };
 
 #[derive(clap::Args)]
@@ -67,9 +67,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     for ((agent, bundle), listener) in manifests.agents.iter().zip(bundles).zip(listeners) {
         let config = load(localise(agent, bundle, &urls), &manifests, &flags)?;
         let store =
-            Sqlite::open(&args.data.join(agent.namespace_name()).join(agent.name_any()), WhenLocked::Fail)?;
+            Store::sqlite(&args.data.join(agent.namespace_name()).join(agent.name_any()), WhenLocked::Fail)?;
         let url = format!("http://{}", listener.local_addr()?);
-        agents.push((agent.name_any(), url, Runtime::start(Box::new(store), config).await?, listener));
+        agents.push((agent.name_any(), url, Runtime::start(store, config).await, listener));
     }
 
     let (draining, impatient) = (CancellationToken::new(), CancellationToken::new());
@@ -77,7 +77,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         println!("{name} is at {url}");
         let server = Server::new(&runtime, Gate::Loopback);
         let (draining, impatient) = (&draining, &impatient);
-        server::serve(server, listener, async move {
+        server::serve(server, listener, std::future::pending(), async move {
             draining.cancelled().await;
             runtime.drain(impatient.cancelled()).await;
         })
@@ -104,6 +104,12 @@ fn localise(agent: &Agent, mut bundle: Bundle, urls: &Urls) -> Bundle {
     agent.spec.access = Some(Access { anonymous: true, ..Access::default() });
     let inside = compile::card_at(&agent, &bundle.model, &url_of(&bundle.namespace, &bundle.name));
     bundle.cards = Cards { inside, public: None, path_prefix: String::new() };
+    for budget in std::mem::take(&mut bundle.team_budgets).iter() {
+        eprintln!(
+            "warning: Budget {} does not cap {} here, as it needs the controller",
+            budget.name, bundle.name
+        );
+    }
     for delegate in &mut bundle.delegates {
         if let Some(namespace) = &delegate.namespace {
             delegate.remote.url = url_of(namespace, &delegate.name);

@@ -5,14 +5,19 @@ use std::{
 };
 
 use anyhow::Context;
+use tokio_util::sync::CancellationToken;
 
 use super::process::{Logging, StopSignals, listen};
 use crate::{
-    bundle::{PORT, paths},
+    api::Postgres,
+    bundle::{PORT, default_schema, paths},
     runtime::Runtime,
     server::{self, Gate, KeySource, Keys, Mounts, Server},
-    store::sqlite::{Sqlite, WhenLocked},
+    store::{PostgresSettings, Store, WhenLocked},
 };
+
+/// How long a Service may go on sending requests to a pod that is stopping.
+const ENDPOINT_DELAY: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +33,9 @@ pub struct Args {
     /// The folder of the store
     #[arg(long, value_name = "DIR", default_value = paths::DATA_DIR)]
     data: PathBuf,
+    /// Use PostgreSQL instead: the Agent's `storage.postgres`, as JSON
+    #[arg(long, value_name = "JSON", value_parser = |json: &str| serde_json::from_str::<Postgres>(json))]
+    postgres: Option<Postgres>,
     /// The address to serve on; by default port 8080 of every interface
     #[arg(long)]
     listen: Option<SocketAddr>,
@@ -52,17 +60,26 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let early = keys.clone();
     tokio::spawn(async move { early.refresh().await });
 
-    let opening = tokio::task::spawn_blocking(move || Sqlite::open(&args.data, WhenLocked::Wait));
-    let store = tokio::select! {
-        () = signals.next() => return Ok(()),
-        store = opening => store??,
-    };
     let mounts = Mounts {
         bundle_file: args.bundle.join(paths::BUNDLE_FILE),
         secrets_dir: args.secrets,
         tokens_dir: args.tokens,
     };
-    let runtime = Runtime::start(Box::new(store), mounts.load(None)?).await?;
+    let store = match args.postgres {
+        Some(Postgres { url_secret_ref, ca_secret_ref, schema, adopt_volume }) => {
+            let bundle = mounts.load(None)?.bundle;
+            Store::postgres(PostgresSettings {
+                schema: schema.map_or_else(|| default_schema(&bundle.namespace, &bundle.name), |name| name.0),
+                secrets: Box::new(mounts.postgres_secrets(bundle.namespace, url_secret_ref, ca_secret_ref)),
+                adopted: adopt_volume.then_some(args.data),
+            })?
+        }
+        None => tokio::select! {
+            () = signals.next() => return Ok(()),
+            store = tokio::task::spawn_blocking(move || Store::sqlite(&args.data, WhenLocked::Wait)) => store??,
+        },
+    };
+    let runtime = Runtime::start(store, mounts.load(None)?).await;
     let everywhere = |address: IpAddr| listen(SocketAddr::new(address, PORT));
     let listener = match args.listen {
         Some(address) => listen(address)?,
@@ -73,14 +90,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     tracing::info!(address = %listener.local_addr()?, "serving");
 
+    let leaving = CancellationToken::new();
     let stop = async {
         signals.next().await;
+        let deadline = tokio::time::sleep(Duration::from_secs(args.drain_seconds));
+        if runtime.config().bundle.capacity.has_successor {
+            leaving.cancel();
+            tokio::time::sleep(ENDPOINT_DELAY.min(Duration::from_secs(args.drain_seconds))).await;
+        }
         tracing::info!("draining");
-        runtime.drain(tokio::time::sleep(Duration::from_secs(args.drain_seconds))).await;
+        runtime.drain(deadline).await;
     };
     let server = Server::new(&runtime, Gate::of_cluster(keys));
     tokio::select! {
-        () = server::serve(server, listener, stop) => Ok(()),
+        () = server::serve(server, listener, leaving.cancelled(), stop) => Ok(()),
         () = mounts.follow(&runtime) => Ok(()),
     }
 }

@@ -1,16 +1,19 @@
 //! Resolves an Agent's references into its bundle.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use kube::ResourceExt;
 
-use super::{Installation, card::cards, service_url};
+use super::{Installation, card::cards, pod, service_url};
 use crate::{
-    api::{Agent, AgentRef, ModelConfigSpec, ServerRef, ToolServerSpec},
-    bundle::{Bundle, Delegate, McpServer, PORT, Remote, service_account_subject},
+    accounting::{Attribution, TeamBudget},
+    api::{Agent, AgentRef, Budget, ModelConfigSpec, ServerRef, ToolServerSpec},
+    bundle::{Bundle, Capacity, Delegate, McpServer, PORT, Remote, service_account_subject},
 };
 
 const TOOL_RESULT_BYTES: u64 = 64 << 10;
+/// Each call is stored with them.
+const LABELS_MAX: usize = 64;
 
 /// The objects that Agents refer to, from a cluster or from files. An error says why one that exists
 /// cannot be read.
@@ -18,6 +21,7 @@ pub trait Catalog {
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>>;
     fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>>;
     fn agent(&self, namespace: &str, name: &str) -> Option<Agent>;
+    fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget));
 }
 
 /// A reference that does not work.
@@ -67,6 +71,25 @@ pub fn bundle(
     if let Some(model) = model.as_ref().filter(|_| budget.limits_cost()) {
         resolver.check_prices(model, &fallback_models);
     }
+    let mut team_budgets = Vec::new();
+    catalog.each_budget(agent.namespace_name(), |budget| {
+        let (id, name, currency) = (budget.id(), budget.name_any(), budget.currency().map(String::from));
+        team_budgets.extend(budget.selects(agent.labels()).then_some(TeamBudget { id, name, currency }));
+    });
+    team_budgets.sort_by(|a, b| a.name.cmp(&b.name));
+    if let Some(model) = &model {
+        team_budgets.iter().for_each(|budget| resolver.check_currency(model, budget));
+    }
+    let attribution = Arc::new(Attribution {
+        labels: agent.labels().clone().into_iter().take(LABELS_MAX).collect(),
+        budgets: team_budgets.iter().map(|budget| budget.id.clone()).collect(),
+    });
+    let defaults = Capacity::default();
+    let capacity = Capacity {
+        running_tasks: agent.spec.max_running_tasks.map_or(defaults.running_tasks, |tasks| tasks.0),
+        memory_bytes: pod::memory_limit(agent).unwrap_or(defaults.memory_bytes),
+        has_successor: !agent.has_claim() && agent.replicas() > 0,
+    };
     let output_schema = agent.spec.output_schema.clone().map(serde_json::Value::Object);
     if let Some(error) = output_schema.as_ref().and_then(|schema| jsonschema::validator_for(schema).err()) {
         resolver.note(
@@ -93,6 +116,9 @@ pub fn bundle(
         tool_result_bytes: agent.spec.max_tool_result_bytes.map_or(TOOL_RESULT_BYTES, |bytes| bytes.0),
         budget,
         handover: None,
+        team_budgets: team_budgets.into(),
+        attribution,
+        capacity,
         retention: agent.spec.storage.as_ref().and_then(|storage| storage.retention),
         access: agent.access(),
         admin: service_account_subject(agent.namespace_name(), &agent.service_account_name()),
@@ -157,6 +183,18 @@ impl<C: Catalog> Resolver<'_, C> {
             format!("the budget limits cost, so {message}"),
             false,
         );
+    }
+
+    fn check_currency(&mut self, model: &ModelConfigSpec, TeamBudget { name, currency, .. }: &TeamBudget) {
+        if let Some(currency) =
+            currency.as_ref().filter(|it| model.pricing.as_ref().is_none_or(|own| own.currency != **it))
+        {
+            let model = &self.agent.spec.model_config;
+            let message = format!(
+                "Budget \"{name}\" limits cost, so no task can run until ModelConfig \"{model}\" has pricing in {currency}"
+            );
+            self.note("PricingMissing", "spec.modelConfig".into(), message, false);
+        }
     }
 
     fn server(&mut self, index: usize, reference: &ServerRef) -> Option<McpServer> {

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, PersistentVolumeClaim, Service, ServiceAccount},
+    policy::v1::PodDisruptionBudget,
 };
 use kube::{Resource, ResourceExt, core::ApiResource};
 use serde_json::{Value, json};
 
 use super::{AGENT_LABEL, Installation, MANAGED_BY_LABEL, MANAGER, drop_nulls, pod, unless_empty};
 use crate::{
-    api::{Agent, Duration},
+    api::{Agent, Duration, Line},
     bundle::{Bundle, PORT, fingerprint, paths},
 };
 
@@ -27,11 +28,18 @@ pub enum ChildKind {
     Claim,
     Deployment,
     Service,
+    DisruptionBudget,
 }
 
 impl ChildKind {
-    pub const ALL: [Self; 5] =
-        [Self::ConfigMap, Self::ServiceAccount, Self::Claim, Self::Deployment, Self::Service];
+    pub const ALL: [Self; 6] = [
+        Self::ConfigMap,
+        Self::ServiceAccount,
+        Self::Claim,
+        Self::Deployment,
+        Self::Service,
+        Self::DisruptionBudget,
+    ];
 
     pub fn resource(self) -> ApiResource {
         match self {
@@ -40,6 +48,7 @@ impl ChildKind {
             Self::Claim => ApiResource::erase::<PersistentVolumeClaim>(&()),
             Self::Deployment => ApiResource::erase::<Deployment>(&()),
             Self::Service => ApiResource::erase::<Service>(&()),
+            Self::DisruptionBudget => ApiResource::erase::<PodDisruptionBudget>(&()),
         }
     }
 }
@@ -65,8 +74,23 @@ pub fn selector(agent: &Agent) -> BTreeMap<String, String> {
     BTreeMap::from([(MANAGED_BY_LABEL.into(), MANAGER.into()), (AGENT_LABEL.into(), agent.name_any())])
 }
 
-pub fn children(agent: &Agent, bundle: &Bundle, installation: &Installation) -> Vec<Child> {
-    let workload = agent.spec.deployment.clone().unwrap_or_default();
+/// What the state of an agent's rollout changes about its objects.
+#[derive(Default)]
+pub struct Transition {
+    /// An older image that it keeps for now.
+    pub image: Option<String>,
+    /// Whether a pod is left that runs on a volume, and so must stop before the next starts.
+    pub is_leaving_volume: bool,
+}
+
+pub fn children(
+    agent: &Agent,
+    bundle: &Bundle,
+    installation: &Installation,
+    transition: &Transition,
+) -> Vec<Child> {
+    let mut workload = agent.spec.deployment.clone().unwrap_or_default();
+    workload.image = workload.image.or_else(|| transition.image.clone().map(Line));
     let name = agent.workload_name();
     let data = json!({"data": {paths::BUNDLE_FILE: bundle.to_json()}});
     let mut children = vec![child(agent, ChildKind::ConfigMap, bundle_name(agent), data)];
@@ -78,7 +102,7 @@ pub fn children(agent: &Agent, bundle: &Bundle, installation: &Installation) -> 
             json!({"metadata": {"annotations": unless_empty(&workload.service_account_annotations)}}),
         ));
     }
-    if !agent.is_ephemeral() {
+    if agent.has_claim() {
         children.push(child(agent, ChildKind::Claim, claim_name(agent), claim(agent)));
     }
 
@@ -86,7 +110,7 @@ pub fn children(agent: &Agent, bundle: &Bundle, installation: &Installation) -> 
         workload.labels.iter().map(|(key, value)| (key.clone(), value.0.clone())).collect();
     labels.extend(selector(agent));
     let metadata = json!({"labels": labels, "annotations": unless_empty(&workload.annotations)});
-    let strategy = if agent.is_ephemeral() {
+    let strategy = if !agent.has_claim() && !transition.is_leaving_volume {
         // Left to default, these would block a later switch to Recreate.
         json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}})
     } else {
@@ -108,7 +132,14 @@ pub fn children(agent: &Agent, bundle: &Bundle, installation: &Installation) -> 
     // The port serves HTTP/1.1 and gRPC, so it names no protocol for a mesh to hold it to.
     let port = json!({"name": "a2a", "port": PORT, "targetPort": "http", "protocol": "TCP"});
     let service = json!({"spec": {"type": "ClusterIP", "selector": selector(agent), "ports": [port]}});
-    children.push(child(agent, ChildKind::Service, name, service));
+    children.push(child(agent, ChildKind::Service, name.clone(), service));
+    // On one replica it would block the draining of nodes.
+    if agent.replicas() > 1 {
+        let selector = json!({"matchLabels": selector(agent)});
+        let spec =
+            json!({"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": selector});
+        children.push(child(agent, ChildKind::DisruptionBudget, name, json!({"spec": spec})));
+    }
     children
 }
 

@@ -7,12 +7,15 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{Broken, Catalog, drop_nulls, validate::Rules};
-use crate::api::{API_VERSION, Agent, GROUP, ModelConfig, ModelConfigSpec, ToolServer, ToolServerSpec};
+use crate::api::{
+    API_VERSION, Agent, Budget, GROUP, ModelConfig, ModelConfigSpec, ToolServer, ToolServerSpec,
+};
 
 const DOCUMENTS_MAX: usize = 100_000;
 const NODES_MAX: usize = 10_000_000;
 
 static AGENT_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Agent>);
+static BUDGET_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Budget>);
 static MODEL_CONFIG_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ModelConfig>);
 static TOOL_SERVER_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ToolServer>);
 
@@ -41,6 +44,7 @@ type Key = (String, String);
 pub struct Manifests {
     /// In file order.
     pub agents: Vec<Agent>,
+    pub budgets: Vec<Budget>,
     pub errors: Vec<ManifestError>,
     models: BTreeMap<Key, ModelConfigSpec>,
     tool_servers: BTreeMap<Key, ToolServerSpec>,
@@ -145,7 +149,12 @@ impl Manifests {
                 let server = self.checked::<ToolServer>(&place, &TOOL_SERVER_RULES, object);
                 self.tool_servers.extend(server.map(|server| (key, server.spec)));
             }
-            _ => self.refuse(&place, "kind", "must be Agent, ModelConfig or ToolServer"),
+            "Budget" => {
+                let budget = self.checked::<Budget>(&place, &BUDGET_RULES, object);
+                self.budgets.extend(budget);
+            }
+            "UsageRecord" => {}
+            _ => self.refuse(&place, "kind", "must be Agent, Budget, ModelConfig or ToolServer"),
         }
     }
 
@@ -169,6 +178,13 @@ impl Manifests {
 }
 
 impl Catalog for Manifests {
+    fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget)) {
+        self.budgets
+            .iter()
+            .filter(|budget| budget.metadata.namespace.as_deref() == Some(namespace))
+            .for_each(visit);
+    }
+
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {
         self.models.get(&(namespace.into(), name.into())).cloned().map(Ok)
     }

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 pub use bundle::{Broken, Catalog, Compiled, bundle, keep_standby};
 
 pub use card::card_at;
-pub use children::{Child, ChildKind, bundle_name, children, claim_name, selector};
+pub use children::{Child, ChildKind, Transition, bundle_name, children, claim_name, selector};
 pub use manifests::{ManifestError, Manifests};
 pub use signing::CardKey;
 

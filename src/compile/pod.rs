@@ -10,12 +10,12 @@ use super::{
     unless_empty,
 };
 use crate::{
-    api::{Agent, Duration, Workload},
-    bundle::{Audience, Bundle, Delegate, PORT, paths},
+    api::{Agent, Workload},
+    bundle::{Audience, Bundle, Delegate, PORT, POSTGRES_FLAG, READY_PATH, paths},
 };
 
 const NON_ROOT_USER: u64 = 65532;
-const DRAIN_TIMEOUT: Duration = Duration::seconds(25);
+const MEMORY_LIMIT_MIB: u64 = 512;
 /// Time after the drain to store the last endings and report them.
 const EXIT_SECONDS: u64 = 5;
 
@@ -26,7 +26,10 @@ pub(super) fn spec(
     installation: &Installation,
 ) -> Value {
     let user = workload.run_as_user.map_or(NON_ROOT_USER, |user| user.0);
-    let drain_seconds = workload.drain_timeout.unwrap_or(DRAIN_TIMEOUT).0.as_secs();
+    let drain_seconds = agent.drain_timeout().0.as_secs();
+    let mut args = vec!["serve".into(), format!("--drain-seconds={drain_seconds}")];
+    args.extend(agent.postgres().map(|postgres| format!("{POSTGRES_FLAG}={}", json!(postgres))));
+    let readiness = if agent.postgres().is_some() { READY_PATH } else { "/healthz" };
     let (volumes, mounts) = volumes(agent, bundle);
     let pull_secrets: Vec<Value> = match workload.image_pull_secrets.as_slice() {
         [] => installation.image_pull_secrets.iter().map(|name| json!({"name": name})).collect(),
@@ -34,7 +37,9 @@ pub(super) fn spec(
     };
     let resources = match &workload.resources {
         Some(resources) => json!(resources),
-        None => json!({"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "512Mi"}}),
+        None => {
+            json!({"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": format!("{MEMORY_LIMIT_MIB}Mi")}})
+        }
     };
     json!({
         "serviceAccountName": agent.service_account_name(),
@@ -59,10 +64,10 @@ pub(super) fn spec(
             "name": "agent",
             "image": workload.image.as_deref().unwrap_or(&installation.image),
             "imagePullPolicy": installation.image_pull_policy,
-            "args": ["serve", format!("--drain-seconds={drain_seconds}")],
+            "args": args,
             "env": unless_empty(&workload.env),
             "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
-            "readinessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 5},
+            "readinessProbe": {"httpGet": {"path": readiness, "port": "http"}, "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 5},
             "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "initialDelaySeconds": 60, "periodSeconds": 20, "timeoutSeconds": 10},
             "resources": resources,
             "securityContext": {
@@ -77,19 +82,31 @@ pub(super) fn spec(
     })
 }
 
+pub(super) fn memory_limit(agent: &Agent) -> Option<u64> {
+    match agent.spec.deployment.as_ref().and_then(|workload| workload.resources.as_ref()) {
+        Some(resources) => resources.limits.get("memory")?.to_whole(),
+        None => Some(MEMORY_LIMIT_MIB << 20),
+    }
+}
+
 fn volumes(agent: &Agent, bundle: &Bundle) -> (Vec<Value>, Vec<Value>) {
-    let data = if agent.is_ephemeral() {
-        json!({"name": "data", "emptyDir": {}})
-    } else {
-        json!({"name": "data", "persistentVolumeClaim": {"claimName": claim_name(agent)}})
-    };
-    let mut volumes = vec![data, json!({"name": "bundle", "configMap": {"name": bundle_name(agent)}})];
-    let mut mounts = vec![
-        json!({"name": "data", "mountPath": paths::DATA_DIR}),
-        json!({"name": "bundle", "mountPath": paths::BUNDLE_DIR, "readOnly": true}),
-    ];
-    let secrets: BTreeSet<_> =
-        bundle.secret_refs().map(|secret| &secret.name).chain(&bundle.standby_secrets).collect();
+    let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
+    if agent.has_claim() {
+        volumes.push(json!({"name": "data", "persistentVolumeClaim": {"claimName": claim_name(agent)}}));
+    } else if agent.is_ephemeral() {
+        volumes.push(json!({"name": "data", "emptyDir": {}}));
+    }
+    mounts.extend(volumes.first().map(|_| json!({"name": "data", "mountPath": paths::DATA_DIR})));
+    volumes.push(json!({"name": "bundle", "configMap": {"name": bundle_name(agent)}}));
+    mounts.push(json!({"name": "bundle", "mountPath": paths::BUNDLE_DIR, "readOnly": true}));
+    let for_database =
+        agent.postgres().into_iter().flat_map(|it| it.ca_secret_ref.iter().chain([&it.url_secret_ref]));
+    let secrets: BTreeSet<_> = bundle
+        .secret_refs()
+        .chain(for_database)
+        .map(|secret| &secret.name)
+        .chain(&bundle.standby_secrets)
+        .collect();
     for (index, secret) in secrets.into_iter().enumerate() {
         let name = format!("secret-{index}");
         // Optional, so that the pod starts and can report what is missing.

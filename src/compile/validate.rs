@@ -81,7 +81,12 @@ fn describe(error: ValidationError, schema: &Value) -> Vec<Violation> {
         ValidationErrorKind::Required { property } => {
             vec![at(property.as_str().unwrap_or_default(), "required field is missing".into())]
         }
-        // These four appear only in the schema of a decimal, where they rule out other types.
+        ValidationErrorKind::MinProperties { .. }
+            if path.ends_with("perDay") || path.ends_with("perMonth") =>
+        {
+            vec![at("", "set tokens or cost".into())]
+        }
+        // These four otherwise appear only in the schema of a decimal, where they rule out other types.
         ValidationErrorKind::Not { .. }
         | ValidationErrorKind::MinProperties { .. }
         | ValidationErrorKind::MaxProperties { limit: 0 }

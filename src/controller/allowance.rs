@@ -4,7 +4,7 @@ use jiff::{Timestamp, ToSpan};
 
 use crate::{
     accounting::{Cap, Charge, Meters, Room, utc_day},
-    api::{AgentBudget, BudgetStatus, Remainder, StoreTotals},
+    api::{AgentBudget, BudgetLeft, Remainder, StoreTotals},
     bundle::Handover,
 };
 
@@ -37,7 +37,7 @@ pub(super) fn standing(
     stores: &[StoreTotals],
     smallest_call: Charge,
     now: Timestamp,
-) -> (BudgetStatus, Option<String>) {
+) -> (BudgetLeft, Option<String>) {
     let [day, month] = budget.period_caps(Meters::default()).rooms(&charged(stores.iter()), now);
     let remainder = |room: &Room| {
         let Cap { tokens, cost } = room.left();
@@ -53,5 +53,5 @@ pub(super) fn standing(
                 last_day.saturating_add(1.day())
             )
         });
-    (BudgetStatus { per_day: remainder(&day), per_month: remainder(&month) }, spent)
+    (BudgetLeft { per_day: remainder(&day), per_month: remainder(&month) }, spent)
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::{accounting::Totals, api::StoreTotals, bundle::Opening};
 
-const RETIRED: &str = "retired";
+pub(super) const RETIRED: &str = "retired";
 /// A volume may come back, so it keeps its own row until there are this many.
 const STORES_MAX: usize = 16;
 
@@ -13,6 +13,12 @@ const STORES_MAX: usize = 16;
 pub(super) struct Statement {
     pub row: StoreTotals,
     pub opening: Opening,
+    pub revision: u64,
+}
+
+/// The name of what a restored backup of a store lacks.
+pub(super) fn lost_id(store: &str) -> String {
+    format!("{store}-lost")
 }
 
 /// The rows and their sum after new `readings`. The sum only ever rises, so a reading that is
@@ -46,7 +52,7 @@ pub(super) fn project(
     (stores, sum)
 }
 
-fn enter(stores: &mut Vec<StoreTotals>, Statement { row, opening }: &Statement) {
+fn enter(stores: &mut Vec<StoreTotals>, Statement { row, opening, .. }: &Statement) {
     let Some(store) = stores.iter_mut().find(|store| store.id == row.id) else {
         return stores.push(row.clone());
     };
@@ -64,7 +70,7 @@ fn enter(stores: &mut Vec<StoreTotals>, Statement { row, opening }: &Statement) 
     // All that was ever counted for the store and is not in the backup gets a row of its own. A newer
     // backup takes some of that back.
     if let Some(mut counted) = before_restore {
-        let id = format!("{}-lost", row.id);
+        let id = lost_id(&row.id);
         stores.extract_if(.., |store| store.id == id).for_each(|lost| absorb(&mut counted, &lost));
         let (usage, charged) =
             (counted.usage.beyond(&opening.totals), counted.charged.beyond(&opening.charged));
@@ -97,8 +103,16 @@ fn retire(stores: &mut Vec<StoreTotals>, is_closed: impl Fn(&String) -> bool) {
     for store in retiring.collect::<Vec<_>>() {
         match stores.iter_mut().find(|row| row.id == RETIRED) {
             Some(retired) => absorb(retired, &store),
-            None => stores
-                .insert(0, StoreTotals { id: RETIRED.into(), ephemeral: false, opened_at: None, ..store }),
+            None => stores.insert(
+                0,
+                StoreTotals {
+                    id: RETIRED.into(),
+                    ephemeral: false,
+                    opened_at: None,
+                    recorded: None,
+                    ..store
+                },
+            ),
         }
     }
 }
@@ -123,7 +137,7 @@ mod tests {
             totals: row.usage.clone(),
             charged: row.charged,
         };
-        Statement { row: StoreTotals { opened_at: Some(at), ..row }, opening }
+        Statement { row: StoreTotals { opened_at: Some(at), ..row }, opening, revision: 0 }
     }
 
     fn total(totals: &Totals) -> u64 {

@@ -1,17 +1,22 @@
 //! Brings the cluster to what an Agent compiles to, and finds out how far it has got.
 
-use kube::{Api, ResourceExt};
+use jiff::Timestamp;
+use kube::{Api, ResourceExt, runtime::reflector::Store};
 
 use super::{
+    Key,
     apply::{Applier, OBSTACLE_RETRY, Outcome},
-    health::{self, Health, Rollout},
+    health::{self, Health, Phase, Rollout},
     pods::PodFacts,
     reconcile::Pass,
     resolve::Resolved,
+    scrape::Reading,
+    staging::image_of,
 };
 use crate::{
+    api::Agent,
     bundle::{Bundle, fingerprint},
-    compile::{self, ChildKind},
+    compile::{self, ChildKind, Transition},
 };
 
 /// Set to `disabled`, it leaves an Agent's children to whoever is handling an incident.
@@ -20,10 +25,29 @@ const RECONCILE_ANNOTATION: &str = "cardinal.dev/reconcile";
 pub(super) struct Findings {
     pub health: Health,
     pub model: Option<String>,
+    /// The image that the pods last served with.
+    pub image: Option<String>,
     /// Whether every running pod serves the bundle that the spec compiles to.
     pub is_in_force: bool,
     /// False while the Service's name may be someone else's.
     pub has_its_names: bool,
+    /// Set if pods may be spending what cannot be read.
+    pub stale_since: Option<Timestamp>,
+}
+
+impl Findings {
+    /// What status says already.
+    pub fn unchanged(agent: &Agent) -> Self {
+        let status = agent.status.as_ref();
+        Self {
+            health: Health::reconciling("Progressing", "waiting for the Deployment"),
+            model: status.and_then(|status| status.summary.as_ref()?.model.clone()),
+            image: status.and_then(|status| status.image.clone()),
+            is_in_force: false,
+            has_its_names: false,
+            stale_since: status.and_then(|status| status.stale_since),
+        }
+    }
 }
 
 impl Pass<'_> {
@@ -39,13 +63,26 @@ impl Pass<'_> {
                 format!("remove the annotation {RECONCILE_ANNOTATION} to go on"),
             );
             let health = trouble.filter(|_| !is_paused).unwrap_or(paused);
-            return Findings { health, model, is_in_force: self.pods.is_empty(), has_its_names: false };
+            let stale_since = self.stale_since();
+            return Findings {
+                health,
+                model,
+                is_in_force: self.pods.is_empty(),
+                stale_since,
+                ..Findings::unchanged(agent)
+            };
         };
 
         let claim = watches.children(ChildKind::Claim).get(self.key, &compile::claim_name(agent));
-        let storage_trouble = health::storage(agent, claim.as_deref(), &watches.storage_classes.state());
+        let classes = watches.storage_classes.as_ref().map(Store::state);
+        let storage_trouble = health::storage(agent, claim.as_deref(), classes.as_deref());
         let lacks_class = claim.is_none() && storage_trouble.is_some();
-        let applied = self.apply(&mut bundle, last, lacks_class).await;
+        let held = self.held_image();
+        let transition = Transition {
+            image: held.as_ref().map(|held| held.image.clone()),
+            is_leaving_volume: self.pods.iter().any(|pod| pod.has_claim),
+        };
+        let applied = self.apply(&mut bundle, last, lacks_class, &transition).await;
         if applied.obstacle.is_some() {
             self.revisit_within(OBSTACLE_RETRY);
         }
@@ -56,26 +93,75 @@ impl Pass<'_> {
         }
 
         let claim_is_pending =
-            !agent.is_ephemeral() && claim.is_none_or(|claim| claim.data["status"]["phase"] != "Bound");
+            agent.has_claim() && claim.is_none_or(|claim| claim.data["status"]["phase"] != "Bound");
         let pods = &self.staying_pods().map(|pod| (pod, self.reading(pod))).collect::<Vec<_>>();
-        let rollout = applied.deployment.as_deref().map(|deployment| {
-            Rollout { agent, deployment, claim_is_pending, pods, bundle_fingerprint }.health()
+        let deployment = applied.deployment.as_deref();
+        let rollout = deployment.map(|deployment| Rollout {
+            agent,
+            deployment,
+            claim_is_pending,
+            pods,
+            bundle_fingerprint,
         });
-        let health = applied.obstacle.or(trouble).or(storage_trouble).or(rollout);
+        let Findings { health: waiting, mut image, .. } = Findings::unchanged(agent);
+        let (deployed, rolling) = (deployment.and_then(image_of), rollout.as_ref().map(Rollout::health));
+        let is_failing = rolling.as_ref().is_some_and(|health| !health.is_routine());
+        if rollout.is_some_and(|rollout| rollout.is_over()) {
+            image = deployed.map(String::from);
+        } else if is_failing && image.as_deref() == deployed {
+            // It fails with the image that it has, so it can tell nothing of a new one.
+            image = None;
+        }
+        let is_failing = is_failing && pods.iter().any(|(pod, _)| pod.trouble.is_some() || pod.is_ready)
+            || rolling.as_ref().is_some_and(|health| health.phase == Phase::Stalled);
+        self.note_trial(deployed, image.as_deref(), is_failing);
+
+        let mut health = applied.obstacle.or(trouble).or(storage_trouble).or(rolling).unwrap_or(waiting);
+        if let Some(Key { namespace, name }) =
+            held.and_then(|held| held.failed).filter(|_| health.phase == Phase::Ready)
+        {
+            health.message +=
+                &format!("; it keeps its image, as Agent {namespace}/{name} failed with the new one");
+        }
         let mut running = self.pods.iter().filter(|pod| pod.is_running);
         Findings {
-            health: health
-                .unwrap_or_else(|| Health::reconciling("Progressing", "waiting for the Deployment")),
+            health,
             model,
+            image,
+            stale_since: self.stale_since(),
             is_in_force: running
                 .all(|pod| self.report(pod).is_some_and(|report| report.bundle == *bundle_fingerprint)),
             has_its_names: !applied.has_conflict,
         }
     }
 
-    async fn apply(&mut self, bundle: &mut Bundle, last: Option<Bundle>, lacks_class: bool) -> Outcome {
+    /// Whether some pod that should be heard from is not, and no other tells of its store.
+    pub fn is_unreachable(&self) -> bool {
+        let is_silent = |pod: &PodFacts| match self.reading(pod) {
+            Some(Reading::Report(report)) => report.statement.is_none(),
+            Some(Reading::Unreachable(_)) => pod.is_ready || pod.trouble.is_some(),
+            _ => false,
+        };
+        self.staying_pods().next().is_some() && self.staying_pods().all(is_silent)
+    }
+
+    /// It lasts until the store is read again.
+    fn stale_since(&self) -> Option<Timestamp> {
+        let status = self.agent.status.as_ref().filter(|status| !status.stores.is_empty())?;
+        let is_heard =
+            self.staying_pods().any(|pod| self.report(pod).is_some_and(|it| it.statement.is_some()));
+        status.stale_since.or_else(|| self.is_unreachable().then(Timestamp::now)).filter(|_| !is_heard)
+    }
+
+    async fn apply(
+        &mut self,
+        bundle: &mut Bundle,
+        last: Option<Bundle>,
+        lacks_class: bool,
+        transition: &Transition,
+    ) -> Outcome {
         let (context, agent) = (self.context, self.agent);
-        let mut children = compile::children(agent, bundle, &context.installation);
+        let mut children = compile::children(agent, bundle, &context.installation, transition);
         let mut applier = Applier { context, agent, applied: &mut self.notes.applied };
         let survey = applier.survey(&children).await;
         let Some(obstacle) = survey.obstacle else {
@@ -91,7 +177,7 @@ impl Pass<'_> {
         // kept current, so that `suspend` works, but under the names that it already has.
         if let Some(last) = last {
             (bundle.admin, bundle.cards) = (last.admin, last.cards);
-            children = compile::children(agent, bundle, &context.installation);
+            children = compile::children(agent, bundle, &context.installation, transition);
             applier.update_bundle(&children[0]).await;
         }
         Outcome { obstacle: Some(obstacle), has_conflict: true, deployment: None }

@@ -7,7 +7,11 @@ use kube::{ResourceExt, api::DynamicObject};
 use serde::Deserialize;
 
 use super::{excerpt, pods::PodFacts, scrape::Reading};
-use crate::{api::Agent, bundle::PORT, compile::claim_name};
+use crate::{
+    api::Agent,
+    bundle::{PORT, ProblemKind},
+    compile::claim_name,
+};
 
 const DEFAULT_CLASS_ANNOTATION: &str = "storageclass.kubernetes.io/is-default-class";
 
@@ -38,18 +42,19 @@ impl Health {
 
     /// Whether this is the normal course of things.
     pub fn is_routine(&self) -> bool {
-        self.phase == Phase::Ready || matches!(self.reason, "Progressing" | "Reloading" | "ScaledToZero")
+        self.phase == Phase::Ready
+            || matches!(self.reason, "Progressing" | "Reloading" | "ScaledToZero" | "Deleting")
     }
 }
 
-/// Why the agent's claim cannot be bound, as far as StorageClasses tell.
+/// Why the agent's claim cannot be bound, as far as StorageClasses tell if they may be read.
 pub(super) fn storage(
     agent: &Agent,
     claim: Option<&DynamicObject>,
-    classes: &[Arc<StorageClass>],
+    classes: Option<&[Arc<StorageClass>]>,
 ) -> Option<Health> {
     let name = claim_name(agent);
-    if agent.is_ephemeral() {
+    if !agent.has_claim() {
         return None;
     }
     if claim.is_some_and(|claim| claim.metadata.deletion_timestamp.is_some()) {
@@ -59,6 +64,7 @@ pub(super) fn storage(
     if claim.is_some_and(|claim| claim.data["status"]["phase"] == "Bound") {
         return None;
     }
+    let classes = classes?;
     let chosen = agent
         .spec
         .storage
@@ -94,34 +100,67 @@ pub(super) struct Rollout<'a> {
 }
 
 impl Rollout<'_> {
-    pub fn health(&self) -> Health {
+    /// Whether every pod runs the Deployment's template and has read its store.
+    pub fn is_over(&self) -> bool {
+        let is_up = |reading: &Option<&Reading>| {
+            matches!(reading, Some(Reading::Report(report)) if report.statement.is_some()
+                && report.problem.as_ref().is_none_or(|problem| problem.kind != ProblemKind::BundleInvalid))
+        };
+        self.status().is_some_and(|status| self.has_all_pods(&status))
+            && self.pods.iter().all(|(_, reading)| is_up(reading))
+    }
+
+    fn status(&self) -> Option<DeploymentStatus> {
         let status = DeploymentStatus::deserialize(&self.deployment.data["status"]).unwrap_or_default();
-        if status.observed_generation != self.deployment.metadata.generation {
-            return self.progressing();
-        }
-        if self.agent.replicas() == 0 {
-            return Health::reconciling(
-                "ScaledToZero",
-                "spec.deployment.replicas is 0; set it to 1 to serve again",
-            );
-        }
-        let wanted = Some(self.agent.replicas() as i32);
+        (status.observed_generation == self.deployment.metadata.generation).then_some(status)
+    }
+
+    fn has_all_pods(&self, status: &DeploymentStatus) -> bool {
         let counts = [
             status.replicas,
             status.updated_replicas,
             status.available_replicas,
             Some(self.pods.len() as i32),
         ];
-        if counts.into_iter().any(|count| count != wanted) {
+        counts.into_iter().all(|count| count.unwrap_or(0) == self.agent.replicas() as i32)
+    }
+
+    pub fn health(&self) -> Health {
+        let health = self.of_all_pods();
+        // An agent that was ready stays so while some of its replicas are being replaced.
+        let was_ready = self.agent.status.iter().flat_map(|status| status.conditions.first()).any(|ready| {
+            ready.status == "True" && ready.observed_generation == self.agent.metadata.generation
+        });
+        let is_served = self.pods.iter().any(|(pod, reading)| self.not_serving(pod, *reading).is_none());
+        match health.reason {
+            "Progressing" if was_ready && is_served && self.agent.replicas() > 1 => self.serving(),
+            _ => health,
+        }
+    }
+
+    fn of_all_pods(&self) -> Health {
+        let Some(status) = self.status() else { return self.progressing() };
+        if self.agent.replicas() == 0 {
+            return Health::reconciling(
+                "ScaledToZero",
+                "spec.deployment.replicas is 0; set it to 1 to serve again",
+            );
+        }
+        if !self.has_all_pods(&status) {
             return self.unfinished(&status);
         }
-        self.pods.iter().find_map(|(pod, reading)| self.not_serving(pod, *reading)).unwrap_or_else(|| {
-            let (reason, message) = match self.agent.spec.suspend {
-                true => ("Suspended", "the agent is up, and rejects new tasks until spec.suspend is removed"),
-                false => ("Serving", "the agent is serving"),
-            };
-            Health { phase: Phase::Ready, reason, message: message.into() }
-        })
+        self.pods
+            .iter()
+            .find_map(|(pod, reading)| self.not_serving(pod, *reading))
+            .unwrap_or_else(|| self.serving())
+    }
+
+    fn serving(&self) -> Health {
+        let (reason, message) = match self.agent.spec.suspend {
+            true => ("Suspended", "the agent is up, and rejects new tasks until spec.suspend is removed"),
+            false => ("Serving", "the agent is serving"),
+        };
+        Health { phase: Phase::Ready, reason, message: message.into() }
     }
 
     fn unfinished(&self, status: &DeploymentStatus) -> Health {
@@ -135,7 +174,14 @@ impl Rollout<'_> {
                 format!("the API server refused the pod; check spec.deployment, quotas and policies: {why}"),
             )
         });
-        let trouble = refused.or_else(|| self.pods.iter().find_map(|(pod, _)| pod.trouble.clone()));
+        let storeless = |reading: Option<&Reading>| {
+            let Some(Reading::Report(report)) = reading else { return None };
+            let problem = report.problem.as_ref().filter(|_| report.statement.is_none())?;
+            Some((problem.kind.reason(), excerpt(&problem.message, 700)))
+        };
+        let trouble = refused.or_else(|| {
+            self.pods.iter().find_map(|(pod, reading)| pod.trouble.clone().or_else(|| storeless(*reading)))
+        });
         let mut health = trouble
             .map_or_else(|| self.progressing(), |(reason, message)| Health::reconciling(reason, message));
         if conditions().any(|it| it.reason.as_deref() == Some("ProgressDeadlineExceeded")) {

@@ -3,47 +3,74 @@
 mod allowance;
 mod apply;
 mod books;
+mod budgets;
 mod cache;
+mod connector;
 mod converge;
+mod departure;
 mod drift;
+mod entries;
 mod health;
 mod leader;
 mod pods;
 mod publish;
 mod reconcile;
+mod records;
 mod refresh;
 mod resolve;
+mod scope;
 mod scrape;
+mod staging;
 mod status;
 mod watches;
 
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
-use futures::StreamExt;
+pub use connector::mint_token;
+pub use departure::release_all;
+use futures::{StreamExt, channel::mpsc};
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{
     Client,
     core::DeserializeGuard,
-    runtime::{Config, Controller, events::Recorder, reflector::ObjectRef},
+    runtime::{
+        Config, Controller,
+        controller::Error::ObjectNotFound,
+        events::{Event, EventType, Recorder},
+        reflector::ObjectRef,
+    },
 };
 pub use leader::Election;
-pub use scrape::mint_token;
+pub use scope::Scope;
 
-use self::{reconcile::Notes, scrape::Scraper, watches::Watches};
+use self::{budgets::GuardedBudget, reconcile::Notes, scrape::Scraper, staging::Staging, watches::Watches};
 use crate::{
     api::Agent,
     compile::{Installation, MANAGER},
 };
 
+/// How long a new controller gives pods to be heard from, before Budgets count them as absent.
+const STARTING_TIME: Duration = Duration::from_secs(5);
 const RECONCILES_AT_ONCE: u16 = 32;
 
 /// One malformed Agent must not hide the others.
 type GuardedAgent = DeserializeGuard<Agent>;
 
-/// Names an Agent.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub scope: Scope,
+    /// How many agents may be trying a new image at once. `None` is all.
+    pub rollout_at_once: Option<usize>,
+    /// How many months of usage records are kept before the current one. `None` is all.
+    pub usage_months: Option<u16>,
+}
+
+/// Names an Agent or a Budget.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Key {
     namespace: String,
     name: String,
@@ -59,53 +86,95 @@ impl Key {
     }
 }
 
-/// Asks for an Agent to be reconciled.
+/// Asks for objects to be reconciled.
 #[derive(Clone)]
-struct Trigger(futures::channel::mpsc::UnboundedSender<ObjectRef<GuardedAgent>>);
+struct Trigger {
+    agents: mpsc::UnboundedSender<ObjectRef<GuardedAgent>>,
+    budgets: mpsc::UnboundedSender<ObjectRef<GuardedBudget>>,
+}
 
 impl Trigger {
     fn pull(&self, agent: &Key) {
-        let _ = self.0.unbounded_send(ObjectRef::new(&agent.name).within(&agent.namespace));
+        let _ = self.agents.unbounded_send(ObjectRef::new(&agent.name).within(&agent.namespace));
+    }
+
+    fn pull_budget(&self, budget: &GuardedBudget) {
+        let _ = self.budgets.unbounded_send(ObjectRef::from_obj(budget));
     }
 }
 
 struct Context {
     client: Client,
     installation: Installation,
+    settings: Settings,
+    started_at: Mutex<Instant>,
+    trigger: Trigger,
     watches: Watches,
     scraper: Scraper,
+    staging: Staging,
     events: Recorder,
     notes: Mutex<HashMap<Key, Notes>>,
+    budget_notes: Mutex<HashMap<Key, budgets::Notes>>,
+    /// By namespace, how often spend went on record that a Budget selects and was not charged.
+    uncharged: Mutex<HashMap<String, u64>>,
 }
 
 /// Runs until dropped. Calls `on_synced` once it has read the cluster.
-pub async fn run(client: Client, installation: Installation, on_synced: impl FnOnce()) -> anyhow::Result<()> {
-    let (sender, requests) = futures::channel::mpsc::unbounded();
-    let trigger = Trigger(sender);
-    let (watches, feeds) = Watches::new(&client, &trigger);
+pub async fn run(
+    client: Client,
+    installation: Installation,
+    settings: Settings,
+    on_synced: impl FnOnce(),
+) -> anyhow::Result<()> {
+    let ((agents, agent_requests), (budgets, budget_requests)) = (mpsc::unbounded(), mpsc::unbounded());
+    let trigger = Trigger { agents, budgets };
+    let (watches, feeds) = Watches::new(&client, &settings.scope, &trigger);
     let context = Arc::new(Context {
-        scraper: Scraper::new(client.clone(), installation.clone(), trigger)?,
+        scraper: Scraper::new(client.clone(), installation.clone(), trigger.clone())?,
         events: Recorder::new(client.clone(), MANAGER.into()),
         client,
         installation,
+        settings,
+        started_at: Mutex::new(Instant::now()),
+        trigger,
         watches,
+        staging: Staging::default(),
         notes: Mutex::default(),
+        budget_notes: Mutex::default(),
+        uncharged: Mutex::default(),
     });
     let reconciling = async {
         context.watches.synced().await;
+        *lock(&context.started_at) = Instant::now();
+        Staging::resume(&context);
         on_synced();
         tracing::info!("reconciling");
-        // Every trigger comes through the one channel, the Agents' own included.
-        Controller::for_stream(futures::stream::pending(), context.watches.agents.clone())
-            .reconcile_on(requests)
-            .with_config(Config::default().concurrency(RECONCILES_AT_ONCE))
+        let config = Config::default().concurrency(RECONCILES_AT_ONCE);
+        let key = |gone: ObjectRef<_>| Key { namespace: gone.namespace.unwrap_or_default(), name: gone.name };
+        // Every trigger comes through a channel, the objects' own included.
+        let agents = Controller::for_stream(futures::stream::pending(), context.watches.agents.clone())
+            .reconcile_on(agent_requests)
+            .with_config(config.clone())
             .run(reconcile::reconcile, reconcile::retry, context.clone())
             .for_each(|outcome| async {
-                if let Err(kube::runtime::controller::Error::ObjectNotFound(gone)) = outcome {
-                    context.forget(&Key { namespace: gone.namespace.unwrap_or_default(), name: gone.name });
+                if let Err(ObjectNotFound(gone)) = outcome {
+                    context.forget(&key(*gone));
                 }
-            })
-            .await;
+            });
+        let budgets = Controller::for_stream(futures::stream::pending(), context.watches.budgets.clone())
+            .reconcile_on(budget_requests)
+            .with_config(config)
+            .run(budgets::reconcile, budgets::retry, context.clone())
+            .for_each(|outcome| async {
+                if let Err(ObjectNotFound(gone)) = outcome {
+                    lock(&context.budget_notes).remove(&key(*gone));
+                }
+            });
+        tokio::select! {
+            () = agents => {}
+            () = budgets => {}
+            () = records::expire(&context) => {}
+        }
     };
     tokio::select! {
         () = feeds => {}
@@ -118,6 +187,35 @@ impl Context {
     fn forget(&self, agent: &Key) {
         lock(&self.notes).remove(agent);
         self.scraper.forget(agent);
+        Staging::note(self, agent, None);
+        self.revisit_budgets(&agent.namespace);
+    }
+
+    fn revisit_budgets(&self, namespace: &str) {
+        self.watches.budgets_in(namespace).iter().for_each(|budget| self.trigger.pull_budget(budget));
+    }
+
+    fn is_starting(&self) -> bool {
+        lock(&self.started_at).elapsed() < STARTING_TIME
+    }
+
+    fn uncharged_spend(&self, namespace: &str) -> u64 {
+        lock(&self.uncharged).get(namespace).copied().unwrap_or(0)
+    }
+
+    fn note_uncharged_spend(&self, namespace: &str) {
+        *lock(&self.uncharged).entry(namespace.into()).or_default() += 1;
+        self.revisit_budgets(namespace);
+    }
+
+    async fn announce(&self, object: &ObjectReference, type_: EventType, reason: &str, message: &str) {
+        let ObjectReference { namespace, kind, name, .. } = object;
+        tracing::info!(namespace, kind, name, reason, detail = message, "changed");
+        let note = Some(excerpt(message, 1000));
+        let event = Event { type_, reason: reason.into(), note, action: "Reconcile".into(), secondary: None };
+        if let Err(error) = self.events.publish(&event, object).await {
+            tracing::warn!(%error, "cannot publish an event");
+        }
     }
 }
 

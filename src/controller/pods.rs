@@ -2,9 +2,11 @@
 
 use std::net::IpAddr;
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 
 use super::excerpt;
+use crate::bundle::POSTGRES_FLAG;
 
 const DETAIL_BYTES_MAX: usize = 400;
 
@@ -20,6 +22,9 @@ pub(super) struct PodFacts {
     /// Being deleted, or evicted.
     pub is_leaving: bool,
     pub has_ephemeral_store: bool,
+    pub has_claim: bool,
+    pub uses_database: bool,
+    pub created_at: Option<Timestamp>,
     /// A reason and a remedy, if the pod cannot run.
     pub trouble: Option<(&'static str, String)>,
 }
@@ -28,7 +33,9 @@ impl PodFacts {
     pub fn of(pod: Pod) -> Self {
         let status = pod.status.unwrap_or_default();
         let name = pod.metadata.name.unwrap_or_default();
-        let volumes = pod.spec.and_then(|spec| spec.volumes).unwrap_or_default();
+        let spec = pod.spec.unwrap_or_default();
+        let data = spec.volumes.iter().flatten().find(|volume| volume.name == "data");
+        let mut args = spec.containers.iter().flat_map(|container| container.args.iter().flatten());
         let has_ended = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
         Self {
             uid: pod.metadata.uid.unwrap_or_default(),
@@ -47,9 +54,10 @@ impl PodFacts {
                 .flatten()
                 .any(|it| it.state.as_ref().is_some_and(|state| state.running.is_some())),
             is_leaving: pod.metadata.deletion_timestamp.is_some() || has_ended,
-            has_ephemeral_store: volumes
-                .iter()
-                .any(|volume| volume.name == "data" && volume.empty_dir.is_some()),
+            has_ephemeral_store: data.is_some_and(|volume| volume.empty_dir.is_some()),
+            has_claim: data.is_some_and(|volume| volume.persistent_volume_claim.is_some()),
+            uses_database: args.any(|arg| arg.starts_with(POSTGRES_FLAG)),
+            created_at: pod.metadata.creation_timestamp.map(|time| time.0),
             trouble: trouble(&name, &status),
             name,
         }

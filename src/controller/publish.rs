@@ -6,17 +6,19 @@ use jiff::Timestamp;
 use kube::{
     Api, Resource, ResourceExt,
     api::{DynamicObject, Patch, PatchParams},
-    core::ApiResource,
-    runtime::events::{Event, EventType},
+    core::{ApiResource, Selector},
+    runtime::events::EventType,
 };
 use serde_json::json;
 
 use super::{
     Context, GuardedAgent, Key, allowance, books,
     converge::Findings,
+    entries::Entry,
     excerpt,
     health::Health,
     reconcile::Pass,
+    records::{self, Update},
     status::{self, BUDGET_EXHAUSTED, Write},
 };
 use crate::{
@@ -41,48 +43,73 @@ impl Published {
 }
 
 impl Pass<'_> {
-    pub async fn publish(&mut self, findings: Findings) -> kube::Result<()> {
+    /// Returns whether status and the records now hold all that was scraped.
+    pub async fn publish(&mut self, findings: Findings) -> kube::Result<bool> {
         let (old, now) = (self.agent.status.clone().unwrap_or_default(), Timestamp::now());
-        let new = self.status(&old, &findings, now);
+        let mut new = self.status(&old, &findings, now);
         if new.usage.as_ref().is_some_and(|usage| usage.this_month.is_some()) {
             // Spread over a minute, as every Agent's day ends at once.
             let until_midnight = DAY_SECONDS - now.as_second() % DAY_SECONDS + fastrand::i64(1..60);
             self.revisit_within(Duration::from_secs(until_midnight as u64));
         }
-        match status::when_to_write(
-            &old,
-            &new,
-            self.notes.published.usage_written_at.map(|time| time.elapsed()),
-        ) {
+        let unrecorded = std::mem::take(&mut self.scraped.unrecorded);
+        let since_write = self.notes.published.usage_written_at.map(|time| time.elapsed());
+        let is_leaving = self.agent.metadata.deletion_timestamp.is_some();
+        let without_records = new.clone();
+        mark_recorded(&mut new, &unrecorded);
+        let is_recorded = match status::when_to_write(&old, &new, since_write.filter(|_| !is_leaving)) {
             Write::After(wait) => {
                 self.revisit_within(wait);
-                return Ok(());
+                return Ok(false);
             }
-            Write::Needless => {}
+            Write::Needless => true,
             Write::Now => {
-                self.write(&new).await?;
+                let is_recorded = self.record(&old, &new, &unrecorded).await;
+                if !is_recorded {
+                    new = AgentStatus { stale_since: old.stale_since, ..without_records };
+                    self.notes.published.usage_written_at = Some(Instant::now());
+                    self.revisit_within(status::USAGE_WRITE_INTERVAL);
+                }
+                if old != new {
+                    self.write(&new).await?;
+                }
                 if old.usage.as_ref().zip(new.usage.as_ref()).is_some_and(|(old, new)| !old.follows(new)) {
                     self.notes.published.usage_written_at = Some(Instant::now());
                 }
-                let Health { reason, message, .. } = &findings.health;
-                if old.conditions.first().is_none_or(|ready| ready.reason != *reason) {
-                    let type_ =
-                        if findings.health.is_routine() { EventType::Normal } else { EventType::Warning };
-                    self.announce(type_, reason, message).await;
-                }
-                match (exhaustion(&old), exhaustion(&new)) {
-                    (None, Some(message)) => {
-                        self.announce(EventType::Warning, BUDGET_EXHAUSTED, message).await
-                    }
-                    (Some(_), None) => {
-                        self.announce(EventType::Normal, "BudgetAvailable", "tasks can run again").await
-                    }
-                    _ => {}
-                }
+                self.announce_changes(&old, &new, &findings.health).await;
+                is_recorded
             }
+        };
+        self.context.scraper.release(self.key, if is_recorded { &unrecorded } else { &[] });
+        Ok(is_recorded)
+    }
+
+    /// A record that cannot be written must not hold up the status.
+    async fn record(&self, old: &AgentStatus, new: &AgentStatus, entries: &[Entry]) -> bool {
+        let (open_stores, staleness) =
+            (self.scraped.open_stores.as_deref(), (old.stale_since, new.stale_since));
+        let Err(error) =
+            records::write(self.context, self.key, Update { entries, open_stores, staleness }).await
+        else {
+            return true;
+        };
+        let message = format!("the usage cannot be put on record, and will be tried again: {error}");
+        self.announce(EventType::Warning, "UsageNotRecorded", &message).await;
+        false
+    }
+
+    async fn announce_changes(&self, old: &AgentStatus, new: &AgentStatus, health: &Health) {
+        if old.conditions.first().is_none_or(|ready| ready.reason != health.reason) {
+            let type_ = if health.is_routine() { EventType::Normal } else { EventType::Warning };
+            self.announce(type_, health.reason, &health.message).await;
         }
-        self.context.scraper.release_departed(self.key);
-        Ok(())
+        match (exhaustion(old), exhaustion(new)) {
+            (None, Some(message)) => self.announce(EventType::Warning, BUDGET_EXHAUSTED, message).await,
+            (Some(_), None) => {
+                self.announce(EventType::Normal, "BudgetAvailable", "tasks can run again").await
+            }
+            _ => {}
+        }
     }
 
     fn status(&self, old: &AgentStatus, findings: &Findings, now: Timestamp) -> AgentStatus {
@@ -112,6 +139,10 @@ impl Pass<'_> {
         let exhausted = exhausted.flatten();
         AgentStatus {
             budget,
+            replicas: Some(self.staying_pods().count() as u64),
+            selector: Some(compile::selector(agent).into_iter().collect::<Selector>().to_string()),
+            image: findings.image.clone(),
+            stale_since: findings.stale_since,
             observed_generation: generation,
             conditions: status::conditions(
                 &old.conditions,
@@ -144,18 +175,15 @@ impl Pass<'_> {
     }
 
     async fn announce(&self, type_: EventType, reason: &str, message: &str) {
-        tracing::info!(
-            namespace = self.key.namespace,
-            agent = self.key.name,
-            reason,
-            detail = message,
-            "changed"
-        );
-        let note = Some(excerpt(message, 1000));
-        let event = Event { type_, reason: reason.into(), note, action: "Reconcile".into(), secondary: None };
-        if let Err(error) = self.context.events.publish(&event, &self.agent.object_ref(&())).await {
-            tracing::warn!(%error, "cannot publish an event");
-        }
+        self.context.announce(&self.agent.object_ref(&()), type_, reason, message).await;
+    }
+}
+
+fn mark_recorded(status: &mut AgentStatus, entries: &[Entry]) {
+    for store in &mut status.stores {
+        let revisions =
+            entries.iter().filter(|entry| entry.store == store.id).map(|entry| entry.row.revision);
+        store.recorded = store.recorded.max(revisions.max());
     }
 }
 

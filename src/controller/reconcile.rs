@@ -1,12 +1,16 @@
 //! One pass over one Agent: resolve, compile, apply, judge, report.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use kube::{Resource, ResourceExt, runtime::controller::Action};
 
 use super::{
     Context, GuardedAgent, Key,
     apply::Applied,
+    departure::{FINALIZER, release},
     lock,
     pods::PodFacts,
     publish::{self, Published},
@@ -22,23 +26,25 @@ pub(super) struct Notes {
     pub applied: Applied,
     pub refresher: Refresher,
     pub published: Published,
+    pub departing_since: Option<Instant>,
     failures: u32,
 }
 
 pub(super) async fn reconcile(guarded: Arc<GuardedAgent>, context: Arc<Context>) -> kube::Result<Action> {
     let key = Key::of(&*guarded);
     let remembered = lock(&context.notes).remove(&key);
-    if guarded.meta().deletion_timestamp.is_some()
-        || remembered.as_ref().is_some_and(|notes| notes.uid != guarded.uid())
-    {
-        context.scraper.forget(&key);
+    let is_released = guarded.meta().deletion_timestamp.is_some()
+        && guarded.finalizers().iter().all(|name| name != FINALIZER);
+    if is_released || remembered.as_ref().is_some_and(|notes| notes.uid != guarded.uid()) {
+        context.forget(&key);
     }
-    if guarded.meta().deletion_timestamp.is_some() {
+    if is_released {
         return Ok(Action::await_change());
     }
     let mut notes = remembered.filter(|notes| notes.uid == guarded.uid()).unwrap_or_default();
     notes.uid = guarded.uid();
 
+    context.revisit_budgets(&key.namespace);
     let outcome = match &guarded.0 {
         // The watch has yet to bring our own write, and will trigger another pass when it does.
         _ if notes.published.has_replaced(&*guarded) => Ok(None),
@@ -50,10 +56,14 @@ pub(super) async fn reconcile(guarded: Arc<GuardedAgent>, context: Arc<Context>)
                 .into_iter()
                 .filter(|pod| pod.has_replica_set)
                 .collect::<Vec<_>>();
-            let scraped = context.scraper.follow(&key, &pods);
+            let known = agent.status.as_ref().map_or(&[][..], |status| &status.stores);
+            let scraped = context.scraper.follow(&key, &pods, known);
             Pass { context: &context, agent, key: &key, notes: &mut notes, pods, scraped, revisit: None }
                 .run()
                 .await
+        }
+        Err(_) if guarded.meta().deletion_timestamp.is_some() => {
+            release(&context.client, &*guarded).await.map(|()| None)
         }
         Err(invalid) => publish::unreadable(&context, &guarded, &invalid.error).await.map(|()| None),
     };
@@ -85,12 +95,19 @@ pub(super) struct Pass<'a> {
 impl Pass<'_> {
     /// Returns how soon the Agent needs another pass, if no event brings one.
     async fn run(mut self) -> kube::Result<Option<Duration>> {
+        if self.agent.metadata.deletion_timestamp.is_some() {
+            self.depart().await?;
+            return Ok(self.revisit);
+        }
         let resolved = self.resolve();
         let findings = self.converge(resolved).await;
         // A controller that has just started knows no better than the status does.
-        let is_connecting = self.staying_pods().any(|pod| self.reading(pod) == Some(&Reading::Connecting));
+        let is_connecting =
+            self.staying_pods().any(|pod| pod.is_ready && self.reading(pod) == Some(&Reading::Connecting));
         let observed = self.agent.status.as_ref().and_then(|status| status.observed_generation);
-        if !(is_connecting && observed == self.agent.metadata.generation) {
+        let is_news = !(is_connecting && observed == self.agent.metadata.generation);
+        // The finalizer changes the resource version, and the next pass has the new one.
+        if !self.hold_deletion().await? && is_news {
             self.publish(findings).await?;
         }
         Ok(self.revisit)

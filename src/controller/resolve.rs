@@ -7,9 +7,9 @@ use kube::{
     runtime::reflector::{ObjectRef, Store},
 };
 
-use super::{allowance, books, excerpt, health::Health, reconcile::Pass, watches::Watches};
+use super::{Key, allowance, books, excerpt, health::Health, reconcile::Pass, watches::Watches};
 use crate::{
-    api::{Agent, ModelConfigSpec, ToolServerSpec},
+    api::{Agent, Budget, ModelConfigSpec, ToolServerSpec},
     bundle::{Bundle, fingerprint, paths},
     compile::{self, Broken, Catalog, ChildKind, Compiled},
 };
@@ -26,15 +26,12 @@ pub(super) struct Resolved {
 impl Pass<'_> {
     pub fn resolve(&self) -> Resolved {
         let watches = &self.context.watches;
-        let map = watches.children(ChildKind::ConfigMap).get(self.key, &compile::bundle_name(self.agent));
-        let last_json = map.as_ref().and_then(|map| map.data["data"][paths::BUNDLE_FILE].as_str());
-        let last: Option<Bundle> = last_json.and_then(|json| serde_json::from_str(json).ok());
+        let (last, served) = last_bundle(watches, self.agent).unzip();
         let Compiled { mut bundle, broken } =
             compile::bundle(self.agent, watches, &self.context.installation, last.as_ref());
 
         let reports = || self.staying_pods().filter_map(|pod| self.report(pod));
-        if let (Some(bundle), Some(last), Some(json)) = (&mut bundle, &last, last_json) {
-            let served = fingerprint(json.as_bytes());
+        if let (Some(bundle), Some(last), Some(served)) = (&mut bundle, &last, served) {
             compile::keep_standby(
                 bundle,
                 last,
@@ -45,11 +42,13 @@ impl Pass<'_> {
             let known = self.agent.status.as_ref().map_or(&[][..], |status| &status.stores);
             let (stores, _) = books::project(known, None, &self.scraped.totals, None, Timestamp::now());
             // While the pod of an ephemeral store is being replaced, the next store is not known yet.
-            let open =
-                self.staying_pods().filter(|pod| !pod.has_ephemeral_store).find_map(|pod| self.report(pod));
+            let lasting = self.staying_pods().filter(|pod| !pod.has_ephemeral_store);
+            let open = lasting
+                .filter_map(|pod| Some((pod.created_at, &self.report(pod)?.statement.as_ref()?.store_id)))
+                .max();
             bundle.handover = allowance::handover(
                 &stores,
-                open.map(|report| &*report.store_id),
+                open.map(|(_, id)| &**id),
                 last.as_ref().and_then(|last| last.handover.as_ref()),
             );
         }
@@ -59,6 +58,13 @@ impl Pass<'_> {
         });
         Resolved { bundle, last, trouble }
     }
+}
+
+/// The bundle in an Agent's ConfigMap, and its fingerprint.
+pub(super) fn last_bundle(watches: &Watches, agent: &Agent) -> Option<(Bundle, String)> {
+    let map = watches.children(ChildKind::ConfigMap).get(&Key::of(agent), &compile::bundle_name(agent))?;
+    let json = map.data["data"][paths::BUNDLE_FILE].as_str()?;
+    Some((serde_json::from_str(json).ok()?, fingerprint(json.as_bytes())))
 }
 
 fn find<K, T>(
@@ -75,6 +81,10 @@ where
 }
 
 impl Catalog for Watches {
+    fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget)) {
+        self.budgets_in(namespace).iter().filter_map(|budget| budget.0.as_ref().ok()).for_each(visit);
+    }
+
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {
         find(&self.models, namespace, name, |model| model.spec.clone())
     }

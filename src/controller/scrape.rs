@@ -1,37 +1,34 @@
-//! Holds one stream of reports to each agent's pod.
+//! Holds one stream of reports to each agent's pod, and what was last heard on it.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, ensure};
-use k8s_openapi::api::{
-    authentication::v1::{TokenRequest, TokenRequestSpec},
-    core::v1::ServiceAccount,
-};
-use kube::{Api, Client, api::PostParams};
+use kube::Client;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Key, Trigger, books::Statement, excerpt, lock, pods::PodFacts};
+use super::{
+    Key, Trigger,
+    books::Statement,
+    connector::{Connector, Target},
+    entries::Entry,
+    lock,
+    pods::PodFacts,
+};
 use crate::{
     api::StoreTotals,
-    bundle::{Audience, HALT_PATH, PORT, REPORT_PATH, Report},
+    bundle::{GRANT_PATH, GrantRequest, HALT_PATH, PORT, Report},
     compile::Installation,
-    http::{self, Events, Trust, retry::backoff},
+    http::{self, Trust},
 };
 
-const REPORT_BYTES_MAX: usize = 128 << 10;
-const STORE_ID_BYTES_MAX: usize = 64;
-/// A pod sends keep-alives three times as often.
-const SILENCE_MAX: Duration = Duration::from_secs(30);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A pod that floods is read no faster than this.
-const READ_INTERVAL_MIN: Duration = Duration::from_millis(50);
-/// One broken connection is not yet news.
-const FAILURES_TOLERATED: u32 = 2;
+/// A pod's last reports may be read after it has gone, and Budgets take them up in their own time.
+const AFTERLIFE: Duration = Duration::from_secs(30);
+/// How long after a pod has gone its stream is still read.
+const LAST_WORDS_WAIT: Duration = Duration::from_secs(1);
 
 /// What was last heard from a pod.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,17 +38,50 @@ pub(super) enum Reading {
     Unreachable(String),
 }
 
-struct Heard {
-    reading: Reading,
-    /// Outlasts the connection, and the pod, until status has it.
-    totals: Option<Statement>,
+pub(super) struct Heard {
+    pub reading: Reading,
+    pub is_ephemeral: bool,
+    pub last: Option<Arc<Report>>,
+    /// The last that had a statement. It outlasts the connection, and the pod, until status has it.
+    booked: Option<Arc<Report>>,
+    /// The daily rows that are not in a record yet, oldest first, with their sizes.
+    pub unrecorded: Vec<(Entry, usize)>,
+    pub has_dropped_rows: bool,
+    /// The revision up to which each store's rows are in the records.
+    pub recorded: BTreeMap<String, u64>,
+}
+
+impl Heard {
+    pub fn hear(&mut self, report: Report) {
+        let report = Arc::new(report);
+        if report.statement.is_some() {
+            self.booked = Some(report.clone());
+        }
+        (self.reading, self.last) = (Reading::Report(report.clone()), Some(report));
+    }
+
+    pub fn keep(&mut self, entry: Entry) {
+        let Entry { store, row, .. } = &entry;
+        // A row of an earlier opening says what a restore has lost, so it is not replaced.
+        self.unrecorded.retain(|(old, _)| {
+            (&old.store, old.row.day, &old.row.model, &old.row.attribution, old.row.opened_at)
+                != (store, row.day, &row.model, &row.attribution, row.opened_at)
+        });
+        let bytes = serde_json::to_vec(row).map_or(0, |json| json.len());
+        self.unrecorded.push((entry, bytes));
+    }
+
+    pub fn unrecorded_bytes(&self) -> usize {
+        self.unrecorded.iter().map(|(_, bytes)| bytes).sum()
+    }
 }
 
 struct Scrape {
     heard: Arc<Mutex<Heard>>,
-    address: Option<SocketAddr>,
-    /// `None` once the pod is gone.
+    /// The address, and whether the pod was ready when the stream was opened.
+    target: Option<(SocketAddr, bool)>,
     task: Option<AbortOnDropHandle<()>>,
+    gone_at: Option<Instant>,
 }
 
 pub(super) struct Scraper {
@@ -65,8 +95,20 @@ pub(super) struct Scraped {
     /// By pod UID.
     pub readings: HashMap<String, Reading>,
     pub totals: Vec<Statement>,
+    /// Oldest first.
+    pub unrecorded: Vec<Entry>,
+    /// Whether a stream has more to bring: rows that were left out, or a stopped pod's last report.
+    pub is_awaiting_rows: bool,
     /// The stores of the pods that exist, or `None` while some pod's store is unknown.
     pub open_stores: Option<Vec<String>>,
+}
+
+/// A pod's last report of its store.
+pub(super) struct Voice {
+    pub report: Arc<Report>,
+    pub is_ephemeral: bool,
+    /// Set while the pod and its store can be reached.
+    pub address: Option<SocketAddr>,
 }
 
 impl Scraper {
@@ -76,62 +118,84 @@ impl Scraper {
         Ok(Self { connector: Arc::new(connector), scrapes: Mutex::default() })
     }
 
-    /// Follows exactly these pods, and tells what they have said.
-    pub fn follow(&self, agent: &Key, pods: &[Arc<PodFacts>]) -> Scraped {
+    /// Follows exactly these pods, and tells what they have said. `known` are the stores in status.
+    pub fn follow(&self, agent: &Key, pods: &[Arc<PodFacts>], known: &[StoreTotals]) -> Scraped {
         let mut all = lock(&self.scrapes);
         let scrapes = all.entry(agent.clone()).or_default();
         let addressed = || pods.iter().filter_map(|pod| Some((pod, pod.address?)));
-        for (uid, scrape) in scrapes.iter_mut() {
-            scrape.task.take_if(|_| addressed().all(|(pod, _)| pod.uid != *uid));
+        for (_, scrape) in scrapes.iter_mut().filter(|(uid, _)| addressed().all(|(pod, _)| pod.uid != **uid))
+        {
+            let has_spoken = lock(&scrape.heard).last.as_ref().is_none_or(|report| report.is_final);
+            if has_spoken || scrape.gone_at.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS_WAIT {
+                (scrape.task, scrape.gone_at) = (None, scrape.gone_at.or(Some(Instant::now())));
+            }
         }
-        // A draining pod is not ready, but its last tasks still count.
-        for (pod, address) in addressed().filter(|(pod, _)| pod.is_ready || pod.is_leaving) {
-            let scrape = scrapes.entry(pod.uid.clone()).or_insert_with(|| Scrape {
-                heard: Arc::new(Mutex::new(Heard { reading: Reading::Connecting, totals: None })),
-                address: None,
-                task: None,
-            });
+        // A draining pod is not ready, but its last tasks still count. One that cannot reach its
+        // database is not ready either, and says why.
+        let is_worth_reading =
+            |pod: &PodFacts| pod.is_ready || pod.is_leaving || (pod.is_running && pod.uses_database);
+        for (pod, address) in addressed().filter(|(pod, _)| is_worth_reading(pod)) {
+            let scrape = scrapes.entry(pod.uid.clone()).or_insert_with(|| Scrape::of(pod));
+            let mut heard = lock(&scrape.heard);
+            heard.recorded =
+                known.iter().filter_map(|store| Some((store.id.clone(), store.recorded?))).collect();
             let address = SocketAddr::new(address, PORT);
-            if scrape.address != Some(address) || scrape.task.is_none() {
-                let target = Target {
-                    agent: agent.clone(),
-                    address,
-                    ephemeral: pod.has_ephemeral_store,
-                    heard: scrape.heard.clone(),
-                };
-                scrape.address = Some(address);
+            let has_become_ready = pod.is_ready && scrape.target.is_some_and(|(_, was_ready)| !was_ready);
+            let is_heard = matches!(heard.reading, Reading::Report(_));
+            if scrape.task.is_none()
+                || scrape.target.is_none_or(|(old, _)| old != address)
+                || (has_become_ready && !is_heard)
+            {
+                heard.reading = Reading::Connecting;
+                let target = Target { agent: agent.clone(), address, heard: scrape.heard.clone() };
                 scrape.task =
                     Some(AbortOnDropHandle::new(tokio::spawn(self.connector.clone().follow(target))));
             }
+            (scrape.target, scrape.gone_at) = (Some((address, pod.is_ready)), None);
         }
+        gather(scrapes, pods)
+    }
 
-        let store_of = |uid: &String| Some(lock(&scrapes.get(uid)?.heard).totals.as_ref()?.row.id.clone());
-        let mut scraped = Scraped {
-            open_stores: pods.iter().map(|pod| store_of(&pod.uid)).collect(),
-            ..Scraped::default()
-        };
-        for (uid, scrape) in scrapes.iter() {
+    /// By pod UID, departed pods included.
+    pub fn voices(&self, agent: &Key) -> HashMap<String, Voice> {
+        let voice = |(uid, scrape): (&String, &Scrape)| {
             let heard = lock(&scrape.heard);
-            scraped.readings.insert(uid.clone(), heard.reading.clone());
-            scraped.totals.extend(heard.totals.clone());
-        }
-        scraped.totals.sort_by_key(|statement| statement.opening.at);
-        scraped
+            let is_live = matches!(&heard.reading, Reading::Report(report) if report.statement.is_some() && !report.is_final);
+            let address =
+                scrape.target.filter(|_| is_live && scrape.gone_at.is_none()).map(|(address, _)| address);
+            Some((
+                uid.clone(),
+                Voice { report: heard.booked.clone()?, is_ephemeral: heard.is_ephemeral, address },
+            ))
+        };
+        lock(&self.scrapes).get(agent).into_iter().flatten().filter_map(voice).collect()
     }
 
     /// Tells a pod to cancel its running tasks.
     pub async fn halt(&self, agent: &Key, pod: IpAddr) -> anyhow::Result<()> {
-        let request = self.connector.http.post(format!("http://{}{HALT_PATH}", SocketAddr::new(pod, PORT)));
-        let token = self.connector.mint_token(agent).await?;
-        request.bearer_auth(token).timeout(Duration::from_secs(1)).send().await?.error_for_status()?;
-        Ok(())
+        self.connector.post(agent, SocketAddr::new(pod, PORT), HALT_PATH, &()).await
     }
 
-    /// Status now holds all that departed pods said.
-    pub fn release_departed(&self, agent: &Key) {
-        if let Some(scrapes) = lock(&self.scrapes).get_mut(agent) {
-            scrapes.retain(|_, scrape| scrape.task.is_some());
-        }
+    pub async fn grant(&self, agent: &Key, pod: SocketAddr, request: &GrantRequest) -> anyhow::Result<()> {
+        self.connector.post(agent, pod, GRANT_PATH, request).await
+    }
+
+    /// Status now holds all that departed pods said, and the records hold `recorded`.
+    pub fn release(&self, agent: &Key, recorded: &[Entry]) {
+        let mut all = lock(&self.scrapes);
+        let Some(scrapes) = all.get_mut(agent) else { return };
+        scrapes.retain(|_, scrape| {
+            let mut heard = lock(&scrape.heard);
+            let is_recorded = |entry: &Entry| {
+                recorded.iter().any(|it| it.row.revision == entry.row.revision && it.store == entry.store)
+            };
+            heard.unrecorded.retain(|(entry, _)| !is_recorded(entry));
+            for entry in recorded {
+                let revision = heard.recorded.entry(entry.store.clone()).or_default();
+                *revision = entry.row.revision.max(*revision);
+            }
+            !heard.unrecorded.is_empty() || scrape.gone_at.is_none_or(|at| at.elapsed() < AFTERLIFE)
+        });
     }
 
     pub fn forget(&self, agent: &Key) {
@@ -139,86 +203,52 @@ impl Scraper {
     }
 }
 
-struct Connector {
-    client: Client,
-    http: reqwest::Client,
-    installation: Installation,
-    trigger: Trigger,
-}
-
-struct Target {
-    agent: Key,
-    address: SocketAddr,
-    ephemeral: bool,
-    heard: Arc<Mutex<Heard>>,
-}
-
-impl Connector {
-    async fn follow(self: Arc<Self>, target: Target) {
-        let mut failures = 0;
-        loop {
-            let Err(error) = self.read_reports(&target, &mut failures).await;
-            failures += 1;
-            if failures > FAILURES_TOLERATED {
-                let reading = Reading::Unreachable(excerpt(&error.root_cause().to_string(), 300));
-                if std::mem::replace(&mut lock(&target.heard).reading, reading.clone()) != reading {
-                    self.trigger.pull(&target.agent);
-                }
-            }
-            tokio::time::sleep(backoff(failures - 1, Duration::from_millis(250), Duration::from_secs(5)))
-                .await;
-        }
-    }
-
-    async fn read_reports(
-        &self,
-        target: &Target,
-        failures: &mut u32,
-    ) -> anyhow::Result<std::convert::Infallible> {
-        let token = self.mint_token(&target.agent).await?;
-        let request = self.http.get(format!("http://{}{REPORT_PATH}", target.address)).bearer_auth(token);
-        let response = tokio::time::timeout(CONNECT_TIMEOUT, request.send()).await??;
-        ensure!(response.status().is_success(), "it answered HTTP {}", response.status());
-        let mut events = Events::new(response, SILENCE_MAX, REPORT_BYTES_MAX);
-        loop {
-            let data = events.next().await?.context("it closed the stream")?;
-            ensure!(data.len() <= REPORT_BYTES_MAX, "its report is too large");
-            let report: Report = serde_json::from_str(&data)?;
-            ensure!(report.store_id.len() <= STORE_ID_BYTES_MAX, "its store's id is too long");
-            *failures = 0;
-            let row = StoreTotals {
-                opened_at: Some(report.opening.at),
-                id: report.store_id.clone(),
-                ephemeral: target.ephemeral,
-                usage: report.totals.clone(),
-                charged: report.charged,
-            };
-            let totals = Some(Statement { row, opening: report.opening.clone() });
-            *lock(&target.heard) = Heard { reading: Reading::Report(Arc::new(report)), totals };
-            self.trigger.pull(&target.agent);
-            tokio::time::sleep(READ_INTERVAL_MIN).await;
-        }
-    }
-
-    async fn mint_token(&self, agent: &Key) -> anyhow::Result<String> {
-        let Installation { controller_namespace, controller_service_account, .. } = &self.installation;
-        let audience = Audience::Report.of(&agent.namespace, &agent.name);
-        mint_token(&self.client, controller_namespace, controller_service_account, audience).await
+impl Scrape {
+    fn of(pod: &PodFacts) -> Self {
+        let heard = Heard {
+            reading: Reading::Connecting,
+            is_ephemeral: pod.has_ephemeral_store,
+            last: None,
+            booked: None,
+            unrecorded: Vec::new(),
+            has_dropped_rows: false,
+            recorded: BTreeMap::new(),
+        };
+        Self { heard: Arc::new(Mutex::new(heard)), target: None, task: None, gone_at: None }
     }
 }
 
-/// A ten-minute token of a ServiceAccount, for one audience.
-pub async fn mint_token(
-    client: &Client,
-    namespace: &str,
-    account: &str,
-    audience: String,
-) -> anyhow::Result<String> {
-    let spec =
-        TokenRequestSpec { audiences: vec![audience], expiration_seconds: Some(600), ..Default::default() };
-    let accounts: Api<ServiceAccount> = Api::namespaced(client.clone(), namespace);
-    let issued = accounts
-        .create_token_request(account, &PostParams::default(), &TokenRequest { spec, ..Default::default() })
-        .await?;
-    Ok(issued.status.context("the API server issued no token")?.token)
+fn gather(scrapes: &HashMap<String, Scrape>, pods: &[Arc<PodFacts>]) -> Scraped {
+    let store_of = |uid: &String| {
+        Some(lock(&scrapes.get(uid)?.heard).booked.as_ref()?.statement.as_ref()?.store_id.clone())
+    };
+    let mut scraped =
+        Scraped { open_stores: pods.iter().map(|pod| store_of(&pod.uid)).collect(), ..Scraped::default() };
+    for (uid, scrape) in scrapes {
+        let heard = lock(&scrape.heard);
+        scraped.readings.insert(uid.clone(), heard.reading.clone());
+        scraped.unrecorded.extend(heard.unrecorded.iter().map(|(entry, _)| entry.clone()));
+        scraped.is_awaiting_rows |=
+            scrape.task.is_some() && (heard.has_dropped_rows || scrape.gone_at.is_some());
+        let Some(statement) = heard.booked.as_ref().and_then(|report| report.statement.as_ref()) else {
+            continue;
+        };
+        let row = StoreTotals {
+            opened_at: Some(statement.opening.at),
+            id: statement.store_id.clone(),
+            ephemeral: heard.is_ephemeral,
+            usage: statement.totals.clone(),
+            charged: statement.charged,
+            recorded: None,
+        };
+        scraped.totals.push(Statement {
+            row,
+            opening: statement.opening.clone(),
+            revision: statement.revision,
+        });
+        scraped.open_stores.iter_mut().for_each(|open| open.push(statement.store_id.clone()));
+    }
+    scraped.totals.sort_by_key(|statement| (statement.opening.at, statement.revision));
+    scraped.unrecorded.sort_by_key(|entry| entry.row.revision);
+    scraped
 }

@@ -11,7 +11,7 @@ use crate::api::AgentStatus;
 pub(super) const BUDGET_EXHAUSTED: &str = "BudgetExhausted";
 
 /// Each write reaches etcd and every watcher.
-const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(5);
+pub(super) const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// `suspended` is `None` unless the Agent asks for suspension, and then says whether it holds.
 /// `exhausted` says which budget is spent, if one is.
@@ -23,18 +23,8 @@ pub(super) fn conditions(
     generation: Option<i64>,
     now: Timestamp,
 ) -> Vec<Condition> {
-    let condition = |type_: &str, holds: bool, reason: &str, message: &str| {
-        let status = if holds { "True" } else { "False" };
-        let unchanged = previous.iter().find(|old| old.type_ == type_ && old.status == status);
-        Condition {
-            type_: type_.into(),
-            status: status.into(),
-            reason: reason.into(),
-            message: message.into(),
-            observed_generation: generation,
-            last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
-        }
-    };
+    let condition =
+        |type_, holds, reason, message| condition(previous, type_, holds, reason, message, generation, now);
     let Health { phase, reason, message } = health;
     let mut conditions = vec![condition("Ready", *phase == Phase::Ready, reason, message)];
     conditions.extend(match phase {
@@ -48,6 +38,27 @@ pub(super) fn conditions(
     }));
     conditions.extend(exhausted.map(|message| condition(BUDGET_EXHAUSTED, true, BUDGET_EXHAUSTED, message)));
     conditions
+}
+
+pub(super) fn condition(
+    previous: &[Condition],
+    type_: &str,
+    holds: bool,
+    reason: &str,
+    message: &str,
+    generation: Option<i64>,
+    now: Timestamp,
+) -> Condition {
+    let status = if holds { "True" } else { "False" };
+    let unchanged = previous.iter().find(|old| old.type_ == type_ && old.status == status);
+    Condition {
+        type_: type_.into(),
+        status: status.into(),
+        reason: reason.into(),
+        message: message.into(),
+        observed_generation: generation,
+        last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -67,7 +78,8 @@ pub(super) fn when_to_write(
         return Write::Needless;
     }
     let model = |status: &AgentStatus| status.summary.as_ref().and_then(|summary| summary.model.clone());
-    let only_usage = old.conditions == new.conditions && old.url == new.url && model(old) == model(new);
+    let only_usage = (&old.conditions, &old.url, &old.image, old.replicas, old.stale_since, model(old))
+        == (&new.conditions, &new.url, &new.image, new.replicas, new.stale_since, model(new));
     match since_usage_write.and_then(|since| USAGE_WRITE_INTERVAL.checked_sub(since)) {
         Some(wait) if only_usage => Write::After(wait),
         _ => Write::Now,

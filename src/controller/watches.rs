@@ -21,7 +21,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use super::{GuardedAgent, Key, Trigger, cache::Cache, pods::PodFacts};
+use super::{GuardedAgent, Key, Scope, Trigger, budgets::GuardedBudget, cache::Cache, pods::PodFacts};
 use crate::{
     api::{Agent, ModelConfig, ToolServer},
     compile::{AGENT_LABEL, ChildKind, MANAGED_BY_LABEL, MANAGER},
@@ -31,7 +31,9 @@ pub(super) struct Watches {
     pub agents: Store<GuardedAgent>,
     pub models: Store<DeserializeGuard<ModelConfig>>,
     pub tool_servers: Store<DeserializeGuard<ToolServer>>,
-    pub storage_classes: Store<StorageClass>,
+    pub budgets: Store<GuardedBudget>,
+    /// A Role cannot grant the reading of these.
+    pub storage_classes: Option<Store<StorageClass>>,
     pub pods: Arc<Cache<PodFacts>>,
     children: BTreeMap<ChildKind, Arc<Cache<DynamicObject>>>,
     unsynced: watch::Receiver<usize>,
@@ -39,16 +41,20 @@ pub(super) struct Watches {
 
 impl Watches {
     /// The future keeps the caches current.
-    pub fn new(client: &Client, trigger: &Trigger) -> (Self, impl Future<Output = ()> + use<>) {
+    pub fn new(
+        client: &Client,
+        scope: &Scope,
+        trigger: &Trigger,
+    ) -> (Self, impl Future<Output = ()> + use<>) {
         let mut feeds =
             Feeds { trigger: trigger.clone(), unsynced: watch::Sender::new(0), running: Vec::new() };
-        let everything = watcher::Config::default;
+        let everything = || watcher::Config { field_selector: scope.fields(), ..watcher::Config::default() };
         // Memory must not grow with the rest of the cluster.
         let ours = || everything().labels(&format!("{MANAGED_BY_LABEL}={MANAGER},{AGENT_LABEL}"));
 
         let (agents, mut writer) = reflector::store::<GuardedAgent>();
         let known = agents.clone();
-        feeds.add(Api::all(client.clone()), everything(), move |event| {
+        feeds.add(scope.api(client), everything(), move |event| {
             // A relist may have dropped Agents, whose notes must go too.
             let mut concerned =
                 if matches!(event, Event::InitDone) { keys(&known, |_| true) } else { Vec::new() };
@@ -65,33 +71,37 @@ impl Watches {
             concerned
         });
 
-        let models = feeds.reflect(client, &agents, |agent, model: &Key| {
+        let models = feeds.reflect(scope.api(client), everything(), &agents, |agent, model: &Key| {
             agent.namespace_name() == model.namespace
                 && [&agent.spec.model_config]
                     .into_iter()
                     .chain(&agent.spec.fallback_model_configs)
                     .any(|name| name.0 == model.name)
         });
-        let tool_servers = feeds.reflect(client, &agents, |agent, server: &Key| {
+        let tool_servers = feeds.reflect(scope.api(client), everything(), &agents, |agent, server: &Key| {
             let mut references = agent.spec.tools.iter().filter_map(|tool| tool.server.as_ref());
             agent.namespace_name() == server.namespace
                 && references.any(|reference| reference.name.0 == server.name)
         });
-        let storage_classes = feeds.reflect(client, &agents, |_, _| true);
+        let storage_classes = matches!(scope, Scope::ClusterExcept(_)).then(|| {
+            feeds.reflect(Api::all(client.clone()), watcher::Config::default(), &agents, |_, _| true)
+        });
+        let budgets = feeds.reflect_budgets(scope.api(client), everything(), &agents);
 
         let pods = Cache::new();
         let cache = pods.clone();
-        feeds.add(Api::<Pod>::all(client.clone()), ours(), move |event| cache.update(event, PodFacts::of));
+        feeds.add(scope.api::<Pod>(client), ours(), move |event| cache.update(event, PodFacts::of));
 
         let children = BTreeMap::from(ChildKind::ALL.map(|kind| (kind, Cache::new())));
         for (kind, cache) in children.clone() {
-            let api = Api::<DynamicObject>::all_with(client.clone(), &kind.resource());
+            let api = scope.dynamic_api(client, &kind.resource());
             feeds.add(api, ours(), move |event| cache.update(event, |object| object));
         }
         let watches = Self {
             agents,
             models,
             tool_servers,
+            budgets,
             storage_classes,
             pods,
             children,
@@ -102,6 +112,10 @@ impl Watches {
 
     pub fn children(&self, kind: ChildKind) -> &Cache<DynamicObject> {
         &self.children[&kind]
+    }
+
+    pub fn budgets_in(&self, namespace: &str) -> Vec<Arc<GuardedBudget>> {
+        self.budgets.state_filter(|budget| budget.meta().namespace.as_deref() == Some(namespace))
     }
 
     /// Deciding from a half-filled cache would report objects as missing.
@@ -120,7 +134,8 @@ impl Feeds {
     /// Keeps every object of a kind. A change to one concerns the Agents that `uses` says use it.
     fn reflect<K>(
         &mut self,
-        client: &Client,
+        api: Api<K>,
+        config: watcher::Config,
         agents: &Store<GuardedAgent>,
         uses: fn(&Agent, &Key) -> bool,
     ) -> Store<K>
@@ -128,11 +143,38 @@ impl Feeds {
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
     {
         let ((store, mut writer), agents) = (reflector::store::<K>(), agents.clone());
-        self.add(Api::all(client.clone()), watcher::Config::default(), move |event| {
+        self.add(api, config, move |event| {
             writer.apply_watcher_event(&event);
             affected(&event, &agents, |object| {
                 let key = Key::of(object);
                 keys(&agents, |agent| uses(agent, &key))
+            })
+        });
+        store
+    }
+
+    /// Only a Budget's spec concerns the Agents, and its status changes far more often.
+    fn reflect_budgets(
+        &mut self,
+        api: Api<GuardedBudget>,
+        config: watcher::Config,
+        agents: &Store<GuardedAgent>,
+    ) -> Store<GuardedBudget> {
+        let (store, mut writer) = reflector::store::<GuardedBudget>();
+        let (known, agents, trigger) = (store.clone(), agents.clone(), self.trigger.clone());
+        self.add(api, config, move |event| {
+            let spec = |budget: &GuardedBudget| (budget.meta().uid.clone(), budget.meta().generation);
+            let is_old = matches!(&event, Event::Apply(budget)
+                if known.get(&ObjectRef::from_obj(budget)).is_some_and(|old| spec(&old) == spec(budget)));
+            writer.apply_watcher_event(&event);
+            match &event {
+                _ if is_old => return Vec::new(),
+                Event::Apply(budget) | Event::Delete(budget) => trigger.pull_budget(budget),
+                Event::InitDone => known.state().iter().for_each(|budget| trigger.pull_budget(budget)),
+                Event::Init | Event::InitApply(_) => {}
+            }
+            affected(&event, &agents, |budget| {
+                keys(&agents, |agent| agent.metadata.namespace == budget.meta().namespace)
             })
         });
         store

@@ -14,9 +14,14 @@ use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::Response;
 use sse_stream::SseByteStream;
 
-use super::root_cause;
+use super::{
+    memory::{self, Need},
+    root_cause,
+};
 
 const BODY_END_WAIT: Duration = Duration::from_millis(20);
+/// When memory is short, it is the replies longer than this that are cut off.
+const UNWEIGHED_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Framing {
@@ -35,6 +40,8 @@ pub enum EventError {
     Silent(Duration),
     #[error("an event is larger than {0} bytes")]
     TooLarge(usize),
+    #[error("the agent has too little memory left to read the reply")]
+    NoRoom,
 }
 
 type Result<T> = std::result::Result<T, EventError>;
@@ -58,17 +65,21 @@ impl Events {
     ) -> Self {
         let bytes_since_event = Arc::new(AtomicUsize::new(0));
         let chunks = futures::stream::try_unfold(
-            (response, bytes_since_event.clone()),
-            move |(mut response, counter)| async move {
+            (response, bytes_since_event.clone(), 0),
+            move |(mut response, counter, total)| async move {
                 if counter.load(Relaxed) > event_bytes_max {
                     return Err(EventError::TooLarge(event_bytes_max));
+                }
+                if total > UNWEIGHED_BYTES && !Need::RunningWork.has_room(counter.load(Relaxed)) {
+                    return Err(EventError::NoRoom);
                 }
                 let chunk = tokio::time::timeout(idle_timeout, response.chunk())
                     .await
                     .map_err(|_| EventError::Silent(idle_timeout))?
                     .map_err(|error| EventError::Broken(root_cause(&error)))?;
-                counter.fetch_add(chunk.as_ref().map_or(0, Bytes::len), Relaxed);
-                Ok(chunk.map(|chunk| (chunk, (response, counter))))
+                let length = chunk.as_ref().map_or(0, Bytes::len);
+                counter.fetch_add(length, Relaxed);
+                Ok(chunk.map(|chunk| (chunk, (response, counter, total + length))))
             },
         );
         let stream = match framing {
@@ -91,6 +102,9 @@ impl Events {
     pub async fn next(&mut self) -> Result<Option<String>> {
         while let Some(data) = self.stream.try_next().await? {
             self.bytes_since_event.store(0, Relaxed);
+            if !memory::may_parse(data.as_bytes()) {
+                return Err(EventError::NoRoom);
+            }
             if !data.trim().is_empty() {
                 return Ok(Some(data));
             }

@@ -2,6 +2,7 @@
 
 mod credentials;
 mod events;
+pub mod memory;
 pub mod retry;
 
 use std::time::Duration;
@@ -71,6 +72,7 @@ fn builder(trust: Trust) -> anyhow::Result<ClientBuilder> {
 pub async fn body_start(mut response: Response, bytes_max: usize) -> Vec<u8> {
     let mut body = Vec::new();
     while body.len() < bytes_max
+        && (body.len() < memory::SMALL_BYTES || memory::Need::RunningWork.has_room(body.len()))
         && let Ok(Some(chunk)) = response.chunk().await
     {
         body.extend_from_slice(&chunk);

@@ -122,7 +122,7 @@ impl From<EventError> for Failure {
     fn from(error: EventError) -> Self {
         let message = format!("the provider's stream failed: {error}");
         match error {
-            EventError::TooLarge(_) => Self::lasting(message),
+            EventError::TooLarge(_) | EventError::NoRoom => Self::lasting(message),
             EventError::Broken(_) | EventError::Silent(_) => Self::passing(message),
         }
     }

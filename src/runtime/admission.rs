@@ -6,7 +6,7 @@ use crate::a2a::{
     self, Error, ErrorKind, Message, Part, Role, SendRequest, Task, TaskState, budget::Budget, extensions,
 };
 
-const ID_BYTES_MAX: usize = 256;
+pub(super) const ID_BYTES_MAX: usize = 256;
 /// A message comes back inside its task, which other clients' parsers must still read.
 const NESTING_MAX: usize = 64;
 

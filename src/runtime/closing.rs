@@ -1,6 +1,6 @@
 //! Ends a turn: winds up what is open, and stores the ending before anyone sees it.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     turn::{Exit, Turn},
@@ -39,10 +39,15 @@ impl Turn {
             self.dismiss_children(if has_crashed { BILL_WAIT_AFTER_CRASH } else { BILL_WAIT }).await;
             self.close_round();
         }
-        let ending = self.ending(&verdict);
+        let ending = Arc::new(self.ending(&verdict));
         if self.store(&ending).await {
-            self.live.end(ending.stored.task);
+            self.live.end(Arc::unwrap_or_clone(ending).stored.task);
             self.runtime.announce_change();
+        } else if let Ok(Some(stored)) = self.runtime.store.task(self.task_id()).await
+            && stored.task.status.state.is_terminal()
+        {
+            // Another replica took this one for dead, and its ending stands.
+            self.live.end(stored.task);
         }
     }
 
@@ -98,15 +103,17 @@ impl Turn {
     }
 
     /// A failing store is waited for. Returns whether the ending is stored.
-    async fn store(&self, ending: &Ending) -> bool {
+    async fn store(&self, ending: &Arc<Ending>) -> bool {
         let mut failures = 0;
         loop {
             let Err(error) = self.runtime.store.end(ending.clone()).await else { return true };
-            tracing::error!(task = self.task_id(), %error, "cannot store the ending");
+            if failures == 0 {
+                tracing::error!(task = self.task_id(), %error, "cannot store the ending");
+            }
             if !matches!(error, StoreError::Failed(_)) {
                 return false;
             }
-            tokio::time::sleep(backoff(failures, Duration::from_millis(100), Duration::from_secs(10))).await;
+            tokio::time::sleep(backoff(failures, Duration::from_millis(100), Duration::from_secs(1))).await;
             failures += 1;
         }
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
 
-use super::{live::Halt, now, turn::Turn, verdict::Verdict};
+use super::{now, turn::Turn, verdict::Verdict};
 use crate::{
     a2a::{Error, ErrorKind, budget::Budget, extensions::Reason},
-    accounting::{Cap, Charge, Incurred, Meters, Outcome, Plan, Pricing, Room, Shortfall},
+    accounting::{Cap, Charge, Charges, Incurred, Outcome, Plan, Pricing, Room, Shortfall},
     api::ModelConfigSpec,
     conversation::Message,
 };
@@ -22,7 +22,7 @@ impl Turn {
     pub fn take_budget(&mut self, budget: Option<Budget>) -> Result<(), Error> {
         let bundle = &self.config.bundle;
         if bundle.budget.has_period_cap()
-            && bundle.handover.as_ref().is_some_and(|it| it.store_id != self.runtime.store.id())
+            && bundle.handover.as_ref().is_some_and(|it| *it.store_id != *self.runtime.store.id())
         {
             return Err(ErrorKind::Unavailable.because("the agent's store is new, and the controller has not yet told it what this day and month have spent"));
         }
@@ -58,13 +58,13 @@ impl Turn {
         let bundle = &self.runtime.config().bundle;
         let allowed = bundle.budget.model_calls();
         if self.calls.iter().filter(|call| !call.is_free()).count() as u64 >= allowed {
-            return Err(Shortfall(format!(
+            return Err(Shortfall::new(format!(
                 "budget.perTask.modelCalls allows {allowed} model calls, and the task needs more"
             )));
         }
         let (_, name) = self.deadline();
         if self.time_left().is_zero() {
-            return Err(Shortfall(format!("{name} has passed")));
+            return Err(Shortfall::new(format!("{name} has passed")));
         }
         Ok(Plan {
             number: self.calls.len() as u32,
@@ -76,22 +76,26 @@ impl Turn {
             periods: bundle
                 .budget
                 .period_caps(bundle.handover.as_ref().map(|it| it.elsewhere).unwrap_or_default()),
+            budgets: bundle.team_budgets.clone(),
+            is_patient: true,
+            attribution: bundle.attribution.clone(),
             now: now(),
         })
     }
 
     /// Tools are not run for a model that could not be told their results. What other calls hold is
     /// not counted, as most of it comes back.
-    pub async fn can_afford_next_call(&self) -> Result<Result<(), Shortfall>, Verdict> {
-        let mut meters = Meters::default();
-        if self.runtime.config().bundle.budget.has_period_cap() {
-            meters = self.runtime.store.books().await.map_err(|_| Verdict::halted(Halt::Shutdown))?.1;
-            self.calls.last().filter(|_| self.has_unsettled_call).inspect(|call| meters.settle(call));
+    pub async fn can_afford_next_call(&self) -> Result<(), Shortfall> {
+        let (bundle, mut charges) = (&self.runtime.config().bundle, Charges::default());
+        if bundle.budget.has_period_cap() || !bundle.team_budgets.is_empty() {
+            // If the store is failing, the next step finds that out.
+            charges = self.runtime.store.charges().await.unwrap_or_default();
+            self.calls.last().filter(|_| self.has_unsettled_call).inspect(|call| charges.settle(call));
         }
-        Ok(self
-            .plan(self.next_input_tokens(), u64::from(u32::MAX))
-            .and_then(|plan| plan.reserve(&mut meters.settled()))
-            .map(drop))
+        match self.plan(self.next_input_tokens(), u64::from(u32::MAX))?.reserve(&mut charges.settled()) {
+            Err(shortfall) if shortfall.awaited.is_none() => Err(shortfall),
+            _ => Ok(()),
+        }
     }
 
     /// The last call's size, with the results that the round has so far.
@@ -107,7 +111,7 @@ impl Turn {
     }
 
     /// A task that cannot afford its first call is rejected; one that runs out later fails.
-    pub fn out_of_budget(&self, Shortfall(why): Shortfall) -> Verdict {
+    pub fn out_of_budget(&self, Shortfall { why, .. }: Shortfall) -> Verdict {
         let has_spent = self.calls.iter().any(|call| !call.is_free());
         Verdict::new(if has_spent { Outcome::Failed } else { Outcome::Rejected }, Reason::BudgetExceeded, why)
     }
@@ -151,7 +155,7 @@ impl Turn {
         self.deadline().0.saturating_duration_since(Instant::now())
     }
 
-    fn task_rooms(&self) -> [Room; 2] {
+    fn task_rooms(&self) -> [Room<'static>; 2] {
         let incurred = self.incurred();
         let (spent, held, has_estimates) = (incurred.charged, Charge::default(), incurred.is_estimate());
         let per_task = self.runtime.config().bundle.budget.task_cap();
@@ -163,13 +167,12 @@ impl Turn {
 
     /// Whether a cost limit that applies could not be held with this model.
     pub fn escapes_cost_limit(&self, model: &ModelConfigSpec) -> bool {
-        let is_limited =
-            self.work.allowance.cost.is_some() || self.runtime.config().bundle.budget.limits_cost();
+        let is_limited = self.work.allowance.cost.is_some() || self.runtime.config().bundle.limits_cost();
         is_limited && self.comparable_pricing(model).is_none()
     }
 
     /// Budgets are in the first model's currency, whichever model answers.
-    fn currency(&self) -> Option<&String> {
+    pub fn currency(&self) -> Option<&String> {
         self.config.first_model().pricing.as_ref().map(|pricing| &pricing.currency)
     }
 

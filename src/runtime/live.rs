@@ -1,7 +1,7 @@
 //! A running turn in memory. What it has said is held once and each reader has a cursor into it, so
 //! a slow reader costs nothing and holds nobody up.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
 use tokio::{
     sync::watch,
@@ -10,8 +10,8 @@ use tokio::{
 
 use crate::{
     a2a::{
-        Artifact, ArtifactUpdate, Error, ErrorKind, Event, Part, StatusUpdate, Task, TaskState, TaskStatus,
-        text_of,
+        Artifact, ArtifactUpdate, Error, ErrorKind, Event, Message, Part, Role, StatusUpdate, Task,
+        TaskState, TaskStatus, text_of,
     },
     store::StoredTask,
 };
@@ -78,11 +78,12 @@ impl Live {
     }
 
     pub fn show(&self, parts: Vec<Part>) {
-        let status = TaskStatus {
-            state: TaskState::Working,
-            message: Some(self.started.task.message(parts)),
-            timestamp: super::now(),
-        };
+        self.show_message(self.started.task.message(parts));
+    }
+
+    fn show_message(&self, message: Message) {
+        let status =
+            TaskStatus { state: TaskState::Working, message: Some(message), timestamp: super::now() };
         self.progress.send_modify(|progress| progress.items.push(Item::Activity(Box::new(status))));
     }
 
@@ -104,13 +105,34 @@ impl Live {
 
     /// Releases the readers of a turn that has no stored ending. Does nothing after `end`.
     pub fn abandon(&self) {
-        self.progress.send_if_modified(|progress| {
-            let lost = progress.ending.is_none();
-            progress.ending.get_or_insert_with(|| {
-                Err(ErrorKind::Internal.because("the task's ending could not be stored"))
-            });
-            lost
-        });
+        if self.progress.borrow().ending.is_none() {
+            self.fail(ErrorKind::Internal.because("the task's ending could not be stored"));
+        }
+    }
+
+    pub fn fail(&self, error: Error) {
+        self.progress.send_modify(|progress| progress.ending = Some(Err(error)));
+    }
+
+    pub fn events(&self) -> usize {
+        self.progress.borrow().items.len()
+    }
+
+    /// Adds what a later state of the task has beyond this one.
+    pub fn catch_up(&self, later: &Task) {
+        let known = self.snapshot();
+        let part = |task: &Task, id| task.artifacts.iter().find(|it| it.artifact_id == id).cloned();
+        let answer = |task| part(task, ANSWER_ARTIFACT).map(|it| text_of(&it.parts, "")).unwrap_or_default();
+        if let Some(more) = answer(later).strip_prefix(&answer(&known)).filter(|more| !more.is_empty()) {
+            self.append(more, false);
+        }
+        let seen: HashSet<_> = known.history.iter().map(|message| &message.message_id).collect();
+        let news = later.history.iter().filter(|it| it.role == Role::Agent && !seen.contains(&it.message_id));
+        news.for_each(|message| self.show_message(message.clone()));
+        if let Some(result) = part(later, RESULT_ARTIFACT).filter(|_| part(&known, RESULT_ARTIFACT).is_none())
+        {
+            self.progress.send_modify(|progress| progress.items.push(Item::Result(Box::new(result))));
+        }
     }
 
     /// The first halt stands.

@@ -12,8 +12,11 @@ mod opening;
 mod push;
 mod queries;
 mod question;
+mod replicas;
 mod replies;
+mod reporting;
 mod retries;
+mod shares;
 mod think;
 mod turn;
 mod upkeep;
@@ -22,12 +25,14 @@ mod work;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use jiff::Timestamp;
 pub use live::Subscription;
+pub use reporting::Heard;
 use tokio::sync::{broadcast, oneshot, watch};
 use tokio_util::task::TaskTracker;
 
@@ -38,12 +43,13 @@ use self::{
 };
 use crate::{
     a2a::{Error, ErrorKind, Message, SendRequest, Task, TaskState},
-    bundle::{Opening, Report},
+    http::memory::Need,
     store::{PushTarget, Saved, Store, StoreError},
 };
 
 const RESUMPTIONS_QUEUED_MAX: usize = 256;
-const RUNNING_TASKS_MAX: usize = 10_000;
+/// About what a task that has been admitted is yet to allocate, as for its connection to the model.
+const TASK_BYTES: usize = 32 << 10;
 /// How long halted tasks get to cancel their children and store their endings at shutdown.
 const LAST_WRITES_WAIT: Duration = Duration::from_millis(3500);
 
@@ -71,11 +77,13 @@ impl Caller {
 }
 
 pub struct Runtime {
-    store: Box<dyn Store>,
+    store: Store,
     config: watch::Sender<Arc<Config>>,
     running: Mutex<HashMap<String, Arc<Live>>>,
     turns: TaskTracker,
-    opening: OnceLock<Opening>,
+    line: shares::Line,
+    /// Each stream of reports holds a reference.
+    readers: Arc<()>,
     /// Each turn that takes up a paused task.
     resumed: broadcast::Sender<Arc<Live>>,
     /// Fires when the report may have changed, and turns true when it never will again.
@@ -83,21 +91,26 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub async fn start(store: Box<dyn Store>, config: Config) -> Result<Arc<Self>, Error> {
+    pub async fn start(store: Store, config: Config) -> Arc<Self> {
         let runtime = Arc::new(Self {
             store,
             config: watch::Sender::new(Arc::new(config)),
             running: Mutex::default(),
             turns: TaskTracker::new(),
-            opening: OnceLock::new(),
+            line: shares::Line::default(),
+            readers: Arc::default(),
             resumed: broadcast::Sender::new(RESUMPTIONS_QUEUED_MAX),
             stopped: watch::Sender::new(false),
         });
         runtime.watch_tools();
-        runtime.recover().await?;
+        if runtime.store.is_shared() {
+            tokio::spawn(Self::keep_in_touch(Arc::downgrade(&runtime)));
+        } else {
+            runtime.recover_all().await;
+        }
         tokio::spawn(Self::deliver_pushes(Arc::downgrade(&runtime)));
         tokio::spawn(Self::expire_tasks(Arc::downgrade(&runtime)));
-        Ok(runtime)
+        runtime
     }
 
     pub fn config(&self) -> Arc<Config> {
@@ -131,11 +144,7 @@ impl Runtime {
             .task_push_notification_config
             .map(|config| push::admit(&self.config(), PushTarget { config, is_v03 }))
             .transpose()?;
-        if self.turns.len() >= RUNNING_TASKS_MAX {
-            return Err(
-                ErrorKind::Unavailable.because(format!("{RUNNING_TASKS_MAX} tasks are running; try again"))
-            );
-        }
+        self.check_capacity()?;
         let mut turn = if message.task_id.is_empty() {
             let key = opening::request_key(&caller, &message);
             match (Turn::of_new_task(self, &caller, message, key.clone(), terms).await, key) {
@@ -180,68 +189,74 @@ impl Runtime {
                     match saved.stored.task.status.state {
                         // A reply or another cancel has come in between.
                         _ if self.live(caller, id).is_some() => continue,
-                        TaskState::InputRequired => {}
+                        TaskState::Working => self.cancel_elsewhere(saved.stored.task).await?,
+                        TaskState::InputRequired => {
+                            let turn = Turn::of_pause(self, saved, None)?;
+                            turn.live.halt(Halt::Cancel);
+                            match self.launch(turn).await? {
+                                Err(StoreError::NotOwner) => continue,
+                                launched => launched?,
+                            }
+                        }
                         state => {
                             return Err(ErrorKind::TaskNotCancelable
                                 .because(format!("the task is already {}", state.word())));
                         }
                     }
-                    let turn = Turn::of_pause(self, saved, None)?;
-                    turn.live.halt(Halt::Cancel);
-                    self.launch(turn).await??
                 }
             };
             // The turn may have ended another way first, which the next look will show.
-            if let Some(task) =
-                turn.ending().await.ok().filter(|task| task.status.state == TaskState::Canceled)
-            {
-                return Ok(task);
+            match turn.ending().await {
+                Ok(task) if task.status.state == TaskState::Canceled => return Ok(task),
+                Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
+                _ => {}
             }
         }
     }
 
-    pub async fn subscribe(&self, caller: &Caller, id: &str) -> Result<Subscription, Error> {
+    /// The task as it stands, and its events from then on.
+    pub async fn subscribe(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<Subscription, Error> {
         if let Some(live) = self.live(caller, id) {
             return Ok(live.subscribe());
         }
-        match self.get(caller, id).await? {
-            task if !task.status.state.is_terminal() => Ok(Subscription::at_rest(task)),
-            task => Err(ErrorKind::UnsupportedOperation
-                .because(format!("the task is already {}; use GetTask", task.status.state.word()))),
-        }
-    }
-
-    /// The turn that next takes up this task after a pause, counted from this call.
-    pub fn resumption(&self, id: String) -> impl Future<Output = Option<Subscription>> + use<> {
-        let (mut resumed, mut changes) = (self.resumed.subscribe(), self.changes());
-        async move {
-            loop {
-                let live = tokio::select! {
-                    live = resumed.recv() => live.ok()?,
-                    _ = changes.wait_for(|has_stopped| *has_stopped) => return None,
-                };
-                if live.started.task.id == id {
-                    return Some(live.subscribe_from_start());
-                }
-            }
-        }
-    }
-
-    pub async fn report(&self) -> Result<Report, Error> {
-        let (config, (totals, meters)) = (self.config(), self.store.books().await?);
-        Ok(Report {
-            bundle: config.fingerprint.clone(),
-            problem: config.problem(),
-            store_id: self.store.id().into(),
-            opening: self.opening.get().cloned().unwrap_or_default(),
-            totals: totals.as_of(Timestamp::now()),
-            charged: meters.settled(),
-            smallest_call: config.smallest_call(),
+        let task = self.get(caller, id).await?;
+        Ok(match (task.status.state, self.live(caller, id)) {
+            (TaskState::Working, Some(live)) => live.subscribe(),
+            (TaskState::Working, None) => self.mirror(task),
+            _ => Subscription::at_rest(task),
         })
     }
 
+    /// Gives the turn that takes up a paused task. On this replica it counts from this call.
+    pub fn resumption(
+        self: &Arc<Self>,
+    ) -> impl FnOnce(Task) -> BoxFuture<'static, Option<Subscription>> + use<> {
+        let (runtime, mut resumed, mut changes) = (self.clone(), self.resumed.subscribe(), self.changes());
+        move |paused| {
+            if runtime.store.is_shared() {
+                return Box::pin(runtime.mirror_resumption(paused));
+            }
+            Box::pin(async move {
+                loop {
+                    let live = tokio::select! {
+                        live = resumed.recv() => live.ok()?,
+                        _ = changes.wait_for(|has_stopped| *has_stopped) => return None,
+                    };
+                    if live.started.task.id == paused.id {
+                        return Some(live.subscribe_from_start());
+                    }
+                }
+            })
+        }
+    }
+
+    /// Whether the store has ever been reached. A pod that has not must not replace one that has.
+    pub fn is_ready(&self) -> bool {
+        !self.store.id().is_empty()
+    }
+
     /// Changes whenever the report may have. Its value is whether the runtime has stopped.
-    pub fn changes(&self) -> watch::Receiver<bool> {
+    fn changes(&self) -> watch::Receiver<bool> {
         self.stopped.subscribe()
     }
 
@@ -253,14 +268,38 @@ impl Runtime {
             () = deadline => {}
         }
         self.halt_all(Halt::Shutdown);
-        let _ = tokio::time::timeout(LAST_WRITES_WAIT, self.turns.wait()).await;
+        let last_writes = async {
+            self.turns.wait().await;
+            self.surrender_grants().await;
+        };
+        let _ = tokio::time::timeout(LAST_WRITES_WAIT, last_writes).await;
         self.stopped.send_replace(true);
+    }
+
+    fn has_stopped(&self) -> bool {
+        *self.stopped.borrow()
+    }
+
+    fn shutting_down() -> Error {
+        ErrorKind::Unavailable.because("the agent is shutting down; try again")
+    }
+
+    fn check_capacity(&self) -> Result<(), Error> {
+        let running = self.running().len();
+        let why = if running as u64 >= self.config().bundle.capacity.running_tasks {
+            "which is spec.maxRunningTasks"
+        } else if !Need::NewWork.has_room(running * TASK_BYTES) {
+            "and the agent's memory limit allows no more"
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::Unavailable.because(format!("{running} tasks are running, {why}; try again")))
     }
 
     /// Returns once the turn is on record, or the store has refused it.
     async fn launch(&self, mut turn: Turn) -> Result<Result<Subscription, StoreError>, Error> {
         if self.turns.is_closed() {
-            return Err(ErrorKind::Unavailable.because("the agent is shutting down; try again"));
+            return Err(Self::shutting_down());
         }
         let (accepted, acceptance) = oneshot::channel();
         turn.accepted = Some(accepted);
@@ -277,7 +316,7 @@ impl Runtime {
 
     /// Answers a retry with the task, wherever it has got to.
     async fn repeat(
-        &self,
+        self: &Arc<Self>,
         caller: &Caller,
         id: &str,
         push: Option<PushTarget>,
@@ -288,10 +327,7 @@ impl Runtime {
             target.config.task_id = id.into();
             self.add_push(caller, target).await?;
         }
-        match self.live(caller, id) {
-            Some(live) => Ok(live.subscribe()),
-            None => self.get(caller, id).await.map(Subscription::at_rest),
-        }
+        self.subscribe(caller, id).await
     }
 
     async fn saved(&self, caller: &Caller, id: &str) -> Result<Saved, Error> {
@@ -331,7 +367,7 @@ impl From<StoreError> for Error {
             }
             StoreError::TooManyPushTargets => ErrorKind::InvalidParams.because(error.to_string()),
             other => {
-                tracing::error!(error = %other, "a request failed");
+                tracing::warn!(error = %other, "a request was refused");
                 ErrorKind::Unavailable.because(other.to_string())
             }
         }

@@ -99,8 +99,10 @@ impl Turn {
             None
         };
         let moved = turn.work.answer(response, &said);
-        turn.can_afford_next_call().await.map_err(|_| ErrorKind::Unavailable.because("the store is failing"))?.map_err(|why| {
-            ErrorKind::BudgetExceeded.because(format!("the task stays paused: {why}. Raise that budget, reply with a new one, or cancel the task"))
+        turn.can_afford_next_call().await.map_err(|why| {
+            ErrorKind::BudgetExceeded.because(format!(
+                "the task stays paused: {why}. Raise that budget, reply with a new one, or cancel the task"
+            ))
         })?;
         tracing::info!(task = turn.task_id(), by = said, decisions, "a pause was answered");
         moved

@@ -10,7 +10,7 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
 use serde_json::json;
 use tokio::task::JoinSet;
 
-use super::{Caller, Config, Runtime};
+use super::{Caller, Config, Runtime, admission::ID_BYTES_MAX};
 use crate::{
     a2a::{Error, ErrorKind, Event, PushConfig, v03},
     bundle::fingerprint,
@@ -52,6 +52,9 @@ pub(super) fn admit(config: &Config, mut target: PushTarget) -> Result<PushTarge
         return invalid(format!(
             "a push configuration's fields must each be one line of at most {FIELD_BYTES_MAX} bytes"
         ));
+    }
+    if id.len() > ID_BYTES_MAX {
+        return invalid(format!("a push configuration's id may have at most {ID_BYTES_MAX} bytes"));
     }
     if id.is_empty() {
         target.config.id = fingerprint(json!(target.config).to_string().as_bytes());

@@ -5,7 +5,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use super::{Caller, Runtime};
 use crate::{
     a2a::{Error, ErrorKind, ListRequest, ListResponse, Task, TaskState},
-    store::{Cursor, TaskFilter},
+    store::{Cursor, Page, TaskFilter},
 };
 
 const PAGE_SIZE_DEFAULT: usize = 50;
@@ -14,11 +14,14 @@ const PAGE_SIZE_MAX: usize = 100;
 impl Runtime {
     /// Another caller's task is not found.
     pub async fn get(&self, caller: &Caller, id: &str) -> Result<Task, Error> {
-        if let Some(live) = self.live(caller, id) {
+        // Another replica may have taken the task over, which only the store knows.
+        if let Some(live) = self.live(caller, id).filter(|_| !self.store.is_shared()) {
             return Ok(live.snapshot());
         }
         let stored = self.store.task(id).await?.filter(|stored| caller.sees(&stored.caller));
-        stored.map(|stored| stored.task).ok_or_else(|| ErrorKind::TaskNotFound.because("task not found"))
+        let task = stored.ok_or_else(|| ErrorKind::TaskNotFound.because("task not found"))?.task;
+        let live = self.live(caller, id).filter(|_| task.status.state == TaskState::Working);
+        Ok(live.map_or(task, |live| live.snapshot()))
     }
 
     pub async fn list(&self, caller: &Caller, request: ListRequest) -> Result<ListResponse, Error> {
@@ -48,9 +51,7 @@ impl Runtime {
             state: Some(request.status).filter(|state| *state != TaskState::Unspecified),
             changed_since: request.status_timestamp_after,
         };
-        let (mut tasks, total_size) = self.store.tasks(filter, cursor, page_size + 1).await?;
-        let has_more = tasks.len() > page_size;
-        tasks.truncate(page_size);
+        let Page { tasks, has_more, total: total_size } = self.store.tasks(filter, cursor, page_size).await?;
         let next_page_token = tasks.last().filter(|_| has_more).map(encode_cursor).unwrap_or_default();
         let shown = |mut task: Task| {
             if !request.include_artifacts {

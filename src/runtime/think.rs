@@ -28,7 +28,7 @@ pub(super) struct Said {
     pub replay: Option<Replay>,
     pub call: Call,
     pub estimated_input: u64,
-    pub lowered_by: Option<&'static str>,
+    pub lowered_by: Option<String>,
 }
 
 impl Said {
@@ -58,15 +58,15 @@ impl Turn {
             Ok(Ok(Stop::OutputLimit)) => drop(said.calls.pop()),
             _ => said.calls.clear(),
         }
-        let verdict = said
-            .response
-            .clone()
-            .map_or_else(|verdict| verdict, |response| Verdict::of(response, &said.call, said.lowered_by));
+        let verdict = said.response.clone().map_or_else(
+            |verdict| verdict,
+            |response| Verdict::of(response, &said.call, said.lowered_by.as_deref()),
+        );
         self.remember(said, &offer);
         if self.work.round.is_empty() {
             return Err(self.check_output(verdict).into());
         }
-        self.can_afford_next_call().await?.map_err(|why| self.out_of_budget(why).into())
+        self.can_afford_next_call().await.map_err(|why| self.out_of_budget(why).into())
     }
 
     pub fn model(&self) -> Option<&Arc<Model>> {
@@ -107,12 +107,8 @@ impl Turn {
             {
                 return Ok(refused);
             }
-            let plan = self
-                .plan(input_tokens, model.window.output_room(input_tokens))
-                .map_err(|why| self.out_of_budget(why))?;
-            let reserved = self.commit(Some(plan)).await?.ok_or(Verdict::halted(Halt::Shutdown))?;
-            let said =
-                self.call(model, offer, fitted, reserved.map_err(|why| self.out_of_budget(why))?).await;
+            let reservation = self.reserve(input_tokens, model.window.output_room(input_tokens)).await?;
+            let said = self.call(model, offer, fitted, reservation).await;
             self.calls.push(said.call.clone());
             self.has_unsettled_call = true;
 
@@ -174,7 +170,7 @@ impl Turn {
             Ok(Ok(_)) => {}
         }
         let Finished { bill, calls, replay } = attempt.finish();
-        call.settle(bill, model.spec.pricing.as_ref());
+        call.settle(bill, model.spec.pricing.as_ref(), self.currency().map(String::as_str));
         Said { response, text, calls, replay, call, estimated_input: fitted.estimated_tokens, lowered_by }
     }
 }

@@ -1,7 +1,7 @@
 //! One turn, from a message to an ending. `opening`, `think`, `replies`, `act`, `children`,
-//! `limits` and `closing` each add their part to `Turn`.
+//! `limits`, `shares` and `closing` each add their part to `Turn`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::oneshot, time::Instant};
 
@@ -15,8 +15,11 @@ use crate::{
     a2a::{Error, ErrorKind},
     accounting::{Call, Plan, Reservation, Shortfall},
     conversation::Message,
-    store::{Checkpoint, Claim, PushTarget, Step, StoreError},
+    store::{self, Checkpoint, Claim, PushTarget, Step, StoreError},
 };
+
+const STORE_WAIT: Duration = Duration::from_secs(60);
+const STORE_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Tells the caller that the turn is on record, or why it is not.
 pub(super) type Accepted = oneshot::Sender<Result<(), StoreError>>;
@@ -132,12 +135,13 @@ impl Turn {
         let settled = self.calls.last().filter(|_| self.has_unsettled_call).cloned();
         let (task_id, claim) = (self.task_id().to_owned(), self.claim.take());
         let is_first = claim.is_some();
-        match self
-            .runtime
-            .store
-            .advance(Step { task_id, claim, push: self.push.take(), checkpoint, settled, plan })
-            .await
-        {
+        let step = Arc::new(Step { task_id, claim, push: self.push.take(), checkpoint, settled, plan });
+        let outcome =
+            if is_first { self.runtime.store.advance(step).await } else { self.insist(step).await? };
+        if !self.config.bundle.team_budgets.is_empty() {
+            self.runtime.announce_change();
+        }
+        match outcome {
             Ok(reservation) => {
                 (self.saved_messages, self.has_unsettled_call) = (saved_messages, false);
                 if let Some(accepted) = self.accepted.take() {
@@ -150,6 +154,24 @@ impl Turn {
             Err(error) => {
                 tracing::error!(task = self.task_id(), %error, "cannot record a step");
                 Err(Verdict::halted(Halt::Shutdown).into())
+            }
+        }
+    }
+
+    /// A task that has been accepted outlasts a restart of the database.
+    async fn insist(
+        &self,
+        step: Arc<Step>,
+    ) -> Result<store::Result<Option<Result<Reservation, Shortfall>>>, Verdict> {
+        let give_up = Instant::now() + STORE_WAIT;
+        loop {
+            match self.runtime.store.advance(step.clone()).await {
+                Err(StoreError::Failed(_)) if Instant::now() < give_up => {}
+                outcome => return Ok(outcome),
+            }
+            tokio::select! {
+                verdict = self.interruption() => return Err(verdict),
+                () = tokio::time::sleep(STORE_RETRY_INTERVAL) => {}
             }
         }
     }

@@ -8,34 +8,47 @@ use std::{
 use jiff::Timestamp;
 
 use super::{Runtime, turn::Turn};
-use crate::{
-    a2a::Error,
-    bundle::{Opening, ProblemKind},
-};
+use crate::{a2a::Error, bundle::ProblemKind};
 
 /// Few enough that tasks which share the commit hardly wait.
 const EXPIRED_AT_ONCE_MAX: usize = 200;
+const RECOVERY_WAIT: Duration = Duration::from_secs(2);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Runtime {
-    /// Fails the tasks that a crash cut off, with what they spent. Those that have children to cancel
-    /// first do so in the background.
-    pub(super) async fn recover(self: &Arc<Self>) -> Result<(), Error> {
-        let (mut totals, charged) = self.store.books().await?;
-        totals.recent_tasks.clear();
-        let mut quick = Vec::new();
-        for orphan in self.store.adopt_orphans().await? {
-            let turn = Turn::of_orphan(self, orphan)?;
-            let unbooked = turn.calls.iter().skip(turn.work.booked_calls).filter(|call| !call.is_free());
-            unbooked.for_each(|call| totals.record_call(call));
-            let has_children = turn.work.round.iter().any(|step| step.child.is_some());
-            let running = self.turns.spawn(turn.run());
-            quick.extend((!has_children).then_some(running));
+    /// Fails some of the tasks that a crash cut off, with what they spent, and says whether there were
+    /// any. Their endings may have to wait for children or for the store.
+    pub(super) async fn recover(self: &Arc<Self>) -> Result<bool, Error> {
+        let (orphans, mut quick) = (self.store.adopt_orphans().await?, Vec::new());
+        let found_any = !orphans.is_empty();
+        for orphan in orphans {
+            match Turn::of_orphan(self, orphan) {
+                Ok(turn) => {
+                    let has_children = turn.work.round.iter().any(|step| step.child.is_some());
+                    let running = self.turns.spawn(turn.run());
+                    quick.extend((!has_children).then_some(running));
+                }
+                Err(error) => tracing::error!(%error, "cannot wind up a task"),
+            }
         }
-        let (previous, at) = self.store.openings();
-        self.opening.get_or_init(|| Opening { at, previous, totals, charged });
-        futures::future::join_all(quick).await;
-        Ok(())
+        let _ = tokio::time::timeout(RECOVERY_WAIT, futures::future::join_all(quick)).await;
+        Ok(found_any)
+    }
+
+    /// What a failing store leaves undone is tried again in the background.
+    pub(super) async fn recover_all(self: &Arc<Self>) {
+        let mut outcome = Ok(true);
+        while outcome == Ok(true) {
+            outcome = self.recover().await;
+        }
+        let weak = Arc::downgrade(self);
+        tokio::spawn(async move {
+            while outcome != Ok(false) {
+                tokio::time::sleep(RECOVERY_WAIT).await;
+                let Some(runtime) = weak.upgrade() else { return };
+                outcome = runtime.recover().await;
+            }
+        });
     }
 
     pub(super) async fn expire_tasks(weak: Weak<Self>) {

@@ -108,16 +108,22 @@ impl Gate {
 
     /// Admits the controller and the administrator.
     pub async fn bookkeeper(&self, headers: &HeaderMap, bundle: &Bundle) -> Result<(), Error> {
+        match self.only(Audience::Report, headers, bundle).await {
+            Err(_) => self.only(Audience::Admin, headers, bundle).await,
+            admitted => admitted,
+        }
+    }
+
+    /// Admits the controller for `Audience::Report`, and otherwise the administrator.
+    pub async fn only(&self, audience: Audience, headers: &HeaderMap, bundle: &Bundle) -> Result<(), Error> {
         let Self::Tokens { cluster, .. } = self else { return check_not_a_web_page(headers) };
         let claims = verify(cluster, bearer(headers, bundle)?, &audiences(bundle)).await?;
-        if claims.is_admin(bundle)
-            || (claims.subject() == bundle.controller && claims.is_for(Audience::Report, bundle))
-        {
+        let subject = if audience == Audience::Report { &bundle.controller } else { &bundle.admin };
+        if claims.subject() == subject && claims.is_for(audience, bundle) {
             return Ok(());
         }
-        let audience = Audience::Admin.of(&bundle.namespace, &bundle.name);
-        Err(ErrorKind::PermissionDenied
-            .because(format!("this needs a token of {} for {audience}", bundle.admin)))
+        let audience = audience.of(&bundle.namespace, &bundle.name);
+        Err(ErrorKind::PermissionDenied.because(format!("this needs a token of {subject} for {audience}")))
     }
 }
 

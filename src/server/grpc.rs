@@ -26,18 +26,22 @@ use super::{
 };
 use crate::{
     a2a::{self, Error, Event},
+    http::memory::protobuf_weight,
     runtime::Caller,
 };
 
 pub const PATH: &str = "/lf.a2a.v1.A2AService/{method}";
+const FRAME_HEADER_BYTES: usize = 5;
 
 pub async fn handle(State(server): State<Arc<Server>>, head: Parts, body: Body) -> Response {
     let admitted = async {
         let caller = server.gate.caller(&head.headers, &server.runtime.config().bundle).await?;
-        requests::require_current_version(&head).map(|()| caller)
+        requests::require_current_version(&head)?;
+        let weigh = |frame: &[u8]| protobuf_weight(frame.get(FRAME_HEADER_BYTES..).unwrap_or_default());
+        Ok((caller, Body::from(requests::read_weighed(body, weigh).await?)))
     };
-    let caller = match admitted.await {
-        Ok(caller) => caller,
+    let (caller, body) = match admitted.await {
+        Ok(admitted) => admitted,
         Err(error) => return status(error).into_http(),
     };
     let (headers, method) =

@@ -113,14 +113,21 @@ impl Methods for Arc<Runtime> {
                 return Ok(Answer::Stream(starting_with(Event::Task(task), events(subscription))));
             }
             Operation::Subscribe(request) => {
-                let resumption = self.resumption(request.id.clone());
+                let resumption = self.resumption();
                 let mut subscription = self.subscribe(&caller, &request.id).await?;
-                let task = subscription.take_snapshot().with_history(request.history_length);
+                let task = subscription.take_snapshot();
                 let rest = match task.status.state {
-                    TaskState::InputRequired => stream::once(resumption).flat_map(resumed_events).boxed(),
+                    TaskState::InputRequired => {
+                        stream::once(resumption(task.clone())).flat_map(resumed_events).boxed()
+                    }
+                    state if state.is_terminal() => {
+                        return Err(ErrorKind::UnsupportedOperation
+                            .because(format!("the task is already {}; use GetTask", state.word())));
+                    }
                     _ => events(subscription),
                 };
-                return Ok(Answer::Stream(starting_with(Event::Task(task), rest)));
+                let first = Event::Task(task.with_history(request.history_length));
+                return Ok(Answer::Stream(starting_with(first, rest)));
             }
             Operation::Get(request) => {
                 Payload::Task(self.get(&caller, &request.id).await?.with_history(request.history_length))

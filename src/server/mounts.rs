@@ -10,9 +10,10 @@ use anyhow::Context;
 
 use crate::{
     api::SecretKeyRef,
-    bundle::{Bundle, ProblemKind, fingerprint},
-    http::{SecretKeys, Secrets},
+    bundle::{Bundle, Problem, ProblemKind, fingerprint},
+    http::{SecretKeys, Secrets, memory},
     runtime::{Config, Runtime},
+    store::PostgresSecrets,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -32,11 +33,27 @@ impl Mounts {
         };
         let (bundle, fingerprint) =
             read().with_context(|| format!("cannot load {}", self.bundle_file.display()))?;
+        memory::set_limit(bundle.capacity.memory_bytes);
         let secrets = Secrets {
             namespace: &bundle.namespace.clone(),
             read: &|name| read_secret(&self.secrets_dir.join(name)),
         };
         Ok(Config::load(bundle, fingerprint, &secrets, Some(&self.tokens_dir), previous))
+    }
+
+    /// Reads a database's URL and certificate authorities, each time that it is called.
+    pub fn postgres_secrets(
+        &self,
+        namespace: String,
+        url: SecretKeyRef,
+        authorities: Option<SecretKeyRef>,
+    ) -> impl Fn() -> Result<PostgresSecrets, Problem> + use<> {
+        let dir = self.secrets_dir.clone();
+        move || {
+            let secrets = Secrets { namespace: &namespace, read: &|name| read_secret(&dir.join(name)) };
+            let authorities = authorities.as_ref().map(|reference| secrets.value(reference)).transpose()?;
+            Ok(PostgresSecrets { url: secrets.value(&url)?, authorities })
+        }
     }
 
     /// Reloads the runtime whenever a file changes. Never returns.

@@ -7,18 +7,56 @@ use axum::{
     http::{HeaderMap, HeaderValue, request::Parts},
     response::Response,
 };
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
+use futures::TryStreamExt;
 
-use crate::a2a::{self, Error, ErrorKind, Version, extensions, v03};
+use crate::{
+    a2a::{self, Error, ErrorKind, Version, extensions, v03},
+    http::memory::{Need, SMALL_BYTES, json_weight},
+};
 
 pub const BYTES_MAX: usize = 8 << 20;
+/// How often a task holds its message at the most: as text, stored, live, and for the model.
+const COPIES: usize = 8;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn read_body(body: Body) -> Result<Bytes, Error> {
-    tokio::time::timeout(READ_TIMEOUT, axum::body::to_bytes(body, BYTES_MAX))
-        .await
-        .map_err(|_| ErrorKind::InvalidRequest.because("the request's body did not arrive in time"))?
-        .map_err(|_| ErrorKind::TooLarge.because(format!("a request may have at most {BYTES_MAX} bytes")))
+    read_weighed(body, json_weight).await
+}
+
+/// `weigh` says what the body takes once it is parsed.
+pub async fn read_weighed(body: Body, weigh: fn(&[u8]) -> usize) -> Result<Bytes, Error> {
+    let too_large = || ErrorKind::TooLarge.because(format!("a request may have at most {BYTES_MAX} bytes"));
+    let broken = || ErrorKind::InvalidRequest.because("the request's body did not arrive in time");
+    let read = async {
+        let (mut chunks, mut bytes, mut refusal) = (body.into_data_stream(), BytesMut::new(), None);
+        let mut length = 0;
+        // A client that is still sending would not hear the refusal, so the rest is read and dropped.
+        while let Some(chunk) = chunks.try_next().await.map_err(|_| broken())? {
+            length += chunk.len();
+            if length > BYTES_MAX {
+                return Err(too_large());
+            }
+            refusal = refusal.or_else(|| check_room(length).err());
+            if refusal.is_some() { bytes = BytesMut::new() } else { bytes.extend_from_slice(&chunk) }
+        }
+        refusal.map_or(Ok(bytes.freeze()), Err)
+    };
+    let bytes = tokio::time::timeout(READ_TIMEOUT, read).await.map_err(|_| broken())??;
+    if bytes.len() >= SMALL_BYTES {
+        check_room(weigh(&bytes))?;
+    }
+    Ok(bytes)
+}
+
+fn check_room(weight: usize) -> Result<(), Error> {
+    match weight.saturating_mul(COPIES) {
+        needed if weight < SMALL_BYTES || Need::NewWork.has_room(needed) => Ok(()),
+        needed if Need::NewWork.could_fit(needed + needed / 8) => Err(ErrorKind::Unavailable
+            .because("the agent has too little memory left for this request; try again")),
+        _ => Err(ErrorKind::TooLarge
+            .because("the request is too large, or has too many values, for the agent's memory limit")),
+    }
 }
 
 pub fn version(head: &Parts) -> Result<Version, Error> {

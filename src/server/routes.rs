@@ -1,23 +1,23 @@
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{
     Router,
-    extract::State,
+    body::Body,
+    extract::{Query, State},
     http::{HeaderMap, Request, StatusCode, header},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use futures::stream;
+use futures::StreamExt;
+use jiff::civil::Date;
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Server, grpc, jsonrpc, responses, rest};
+use super::{Server, grpc, jsonrpc, requests, responses, rest};
 use crate::{
-    a2a::{self, Error},
-    bundle::{Bundle, HALT_PATH, REPORT_PATH, fingerprint},
+    a2a::{self, Error, ErrorKind},
+    bundle::{Audience, Bundle, CALLERS_PATH, GRANT_PATH, HALT_PATH, READY_PATH, REPORT_PATH, fingerprint},
 };
-
-/// Under load, reports are spaced by this much. On a quiet agent one goes out at once.
-const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
 pub fn router(server: Arc<Server>) -> Router {
     Router::new()
@@ -25,6 +25,9 @@ pub fn router(server: Arc<Server>) -> Router {
         .route(a2a::CARD_PATH, get(card))
         .route("/usage", get(usage))
         .route(REPORT_PATH, get(reports))
+        .route(CALLERS_PATH, get(spend_by_caller))
+        .route(GRANT_PATH, post(grant))
+        .route(READY_PATH, get(readiness))
         .route(HALT_PATH, post(halt))
         .route("/healthz", get(|| async { "ok" }))
         .route(grpc::PATH, post(grpc::handle))
@@ -90,7 +93,32 @@ async fn card(State(server): State<Arc<Server>>, headers: HeaderMap) -> Response
 
 async fn usage(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<Response, Error> {
     server.gate.bookkeeper(&headers, &server.runtime.config().bundle).await?;
-    Ok(responses::json(responses::encode(&server.runtime.report().await?.totals)))
+    Ok(responses::json(responses::encode(&server.runtime.totals().await?)))
+}
+
+#[derive(Deserialize)]
+struct Days {
+    from: Date,
+    to: Date,
+}
+
+async fn spend_by_caller(
+    State(server): State<Arc<Server>>,
+    headers: HeaderMap,
+    Query(Days { from, to }): Query<Days>,
+) -> Result<Response, Error> {
+    server.gate.only(Audience::Admin, &headers, &server.runtime.config().bundle).await?;
+    Ok(responses::json(responses::encode(&server.runtime.spend_by_caller(from, to).await?)))
+}
+
+async fn grant(State(server): State<Arc<Server>>, headers: HeaderMap, body: Body) -> Result<(), Error> {
+    server.gate.only(Audience::Report, &headers, &server.runtime.config().bundle).await?;
+    let request = serde_json::from_slice(&requests::read_body(body).await?);
+    server.runtime.accept_grant(request.map_err(|error| ErrorKind::Parse.because(error.to_string()))?).await
+}
+
+async fn readiness(State(server): State<Arc<Server>>) -> StatusCode {
+    if server.runtime.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
 /// The kubelet no longer refreshes a draining pod's bundle, so `suspend` reaches it this way.
@@ -100,24 +128,22 @@ async fn halt(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<(
     Ok(())
 }
 
-/// Sends the report now, on each change, and a last time when the runtime has stopped.
-async fn reports(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<Response, Error> {
+#[derive(Deserialize)]
+struct ReportQuery {
+    /// `Heard`, as JSON.
+    heard: Option<String>,
+}
+
+async fn reports(
+    State(server): State<Arc<Server>>,
+    headers: HeaderMap,
+    Query(ReportQuery { heard }): Query<ReportQuery>,
+) -> Result<Response, Error> {
     server.gate.bookkeeper(&headers, &server.runtime.config().bundle).await?;
-    let state = (server.runtime.clone(), server.runtime.changes(), None::<bool>);
-    let reports = stream::unfold(state, |(runtime, mut changes, had_stopped)| async move {
-        match had_stopped {
-            Some(true) => return None,
-            Some(false) => {
-                let mut stopping = changes.clone();
-                let _ = tokio::time::timeout(REPORT_INTERVAL, stopping.wait_for(|stopped| *stopped)).await;
-                changes.changed().await.ok()?;
-            }
-            None => {}
-        }
-        let has_stopped = *changes.borrow_and_update();
+    let reports = server.runtime.clone().reports(heard.and_then(|json| serde_json::from_str(&json).ok()));
+    Ok(responses::event_stream(reports.map(|report| {
         let mut event = Vec::new();
-        responses::append_event(&mut event, &runtime.report().await.ok()?);
-        Some((event, (runtime, changes, Some(has_stopped))))
-    });
-    Ok(responses::event_stream(reports))
+        responses::append_event(&mut event, &report);
+        event
+    })))
 }

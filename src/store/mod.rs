@@ -1,14 +1,30 @@
-//! Tasks and the ledger, durably.
+//! Tasks and the ledger, durably. The SQL is written once, for SQLite and PostgreSQL.
 
-pub mod sqlite;
+mod books;
+mod checkpoints;
+mod database;
+mod format;
+mod handle;
+mod ledger;
+mod opening;
+mod postgres;
+mod pushes;
+mod replicas;
+mod sqlite;
+mod tasks;
+mod writer;
 
-use async_trait::async_trait;
+pub use handle::Store;
 use jiff::Timestamp;
+pub use postgres::{PostgresSecrets, PostgresSettings};
+pub use replicas::{Glimpse, LEASE, Signal};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+pub use sqlite::WhenLocked;
 
 use crate::{
     a2a::{PushConfig, Task, TaskState},
-    accounting::{Call, Meters, Plan, RecentTask, Reservation, Shortfall, Totals},
+    accounting::{Call, Plan, RecentTask},
+    bundle::{Problem, ProblemKind},
     conversation::Message,
 };
 
@@ -28,8 +44,13 @@ pub enum StoreError {
     Repeated(String),
     #[error("a task may have at most {PUSH_TARGETS_MAX} push configurations")]
     TooManyPushTargets,
+    /// Nothing of the operation was kept.
     #[error("the store failed: {0}")]
-    Failed(String),
+    Failed(Problem),
+}
+
+fn failed(why: impl ToString) -> StoreError {
+    StoreError::Failed(ProblemKind::StoreUnavailable.because(why.to_string()))
 }
 
 pub type Result<T> = std::result::Result<T, StoreError>;
@@ -133,57 +154,10 @@ pub struct TaskFilter {
     pub changed_since: Option<Timestamp>,
 }
 
-/// One runtime's handle on an agent's store. Each method is one transaction, durable when it
-/// returns. The handle owns a task from its claim to its next ending, and may write to no others.
-#[async_trait]
-pub trait Store: Send + Sync {
-    /// Stays the same for the life of the data.
-    fn id(&self) -> &str;
-
-    /// When the data was opened before, and now. The second is later, whatever the clocks say.
-    fn openings(&self) -> (Timestamp, Timestamp);
-
-    /// Deletes up to `limit` tasks that ended before this time and owe no notification, and says how
-    /// many. Rollups and totals stay.
-    async fn expire(&self, before: Timestamp, limit: usize) -> Result<usize>;
-
-    /// What the conversation's ended tasks have left, or `ForeignConversation`.
-    async fn conversation(&self, caller: &str, context_id: &str) -> Result<Vec<Message>>;
-
-    /// Answers the step's plan, if it has one. The rest of the step is kept even on a shortfall.
-    async fn advance(&self, step: Step) -> Result<Option<std::result::Result<Reservation, Shortfall>>>;
-
-    /// Ends a turn, adds its calls to the rollups and totals, and makes its push targets due.
-    async fn end(&self, ending: Ending) -> Result<()>;
-
-    /// Takes over the working tasks whose runtime is gone.
-    async fn adopt_orphans(&self) -> Result<Vec<Saved>>;
-
-    async fn task(&self, id: &str) -> Result<Option<StoredTask>>;
-
-    /// The id of the task that was claimed with this request key.
-    async fn requested(&self, key: &str) -> Result<Option<String>>;
-
-    async fn saved(&self, id: &str) -> Result<Option<Saved>>;
-
-    /// Up to `limit` tasks after `cursor`, newest status first, and how many match in all.
-    async fn tasks(
-        &self,
-        filter: TaskFilter,
-        cursor: Option<Cursor>,
-        limit: usize,
-    ) -> Result<(Vec<Task>, u64)>;
-
-    async fn books(&self) -> Result<(Totals, Meters)>;
-
-    async fn put_push(&self, target: PushTarget) -> Result<()>;
-
-    async fn pushes(&self, task_id: &str) -> Result<Vec<PushConfig>>;
-
-    async fn delete_push(&self, task_id: &str, id: &str) -> Result<()>;
-
-    /// What is due at `now`. It is not due again before `until`, unless it is finished first.
-    async fn take_due_pushes(&self, now: Timestamp, until: Timestamp, limit: usize) -> Result<Vec<DuePush>>;
-
-    async fn finish_push(&self, due: DuePush, retry_at: Option<Timestamp>) -> Result<()>;
+/// A page of tasks, newest status first.
+pub struct Page {
+    pub tasks: Vec<Task>,
+    pub has_more: bool,
+    /// How many match in all.
+    pub total: u64,
 }

@@ -161,6 +161,9 @@ fn upgraded<T: DeserializeOwned>(value: Value) -> Result<T> {
 }
 
 fn result<T: DeserializeOwned>(status: u16, bytes: &[u8]) -> Result<T> {
+    if !http::memory::may_parse(bytes) {
+        return Err(CallError::Broken(http::EventError::NoRoom.to_string()));
+    }
     match serde_json::from_slice::<Response<T>>(bytes) {
         Ok(Response { result: Some(result), error: None }) => Ok(result),
         // A proxy's 503 says nothing of what the agent did, but the agent's own does.

@@ -39,6 +39,23 @@ pub fn bad_objects() -> Vec<(Value, &'static str)> {
         (bad(json!({"storage": {"volume": {"size": "1GB"}}})), "spec.storage.volume.size"),
         (bad(json!({"deployment": {"replicas": 2}})), "spec.deployment.replicas"),
         (
+            bad(
+                json!({"storage": {"ephemeral": {}, "postgres": {"urlSecretRef": {"name": "a", "key": "b"}}}}),
+            ),
+            "spec.storage",
+        ),
+        (resource("Budget", "bad", json!({}), json!({})), "perMonth"),
+        (resource("Budget", "bad", json!({"perDay": {}}), json!({})), "spec.perDay"),
+        (
+            resource(
+                "Budget",
+                "bad",
+                json!({"perDay": {"tokens": 1}}),
+                json!({"selector": {"matchExpressions": [{"key": "a", "operator": "In"}]}}),
+            ),
+            "spec.selector.matchExpressions[0]",
+        ),
+        (
             bad(json!({"deployment": {"env": [{"name": "A", "value": "1"}, {"name": "A", "value": "2"}]}})),
             "spec.deployment.env",
         ),

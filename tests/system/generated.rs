@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cardinal::api::{Agent, ModelConfig, ToolServer, definition};
+use cardinal::api::{Agent, Budget, ModelConfig, ToolServer, UsageRecord, definition};
 use serde_json::Value;
 
 use crate::support::process::{CARDINAL, execute, stdout};
@@ -17,8 +17,14 @@ fn check(path: &str, content: &str) {
     );
 }
 
-fn definitions() -> [Value; 3] {
-    [definition::<Agent>(), definition::<ModelConfig>(), definition::<ToolServer>()]
+fn definitions() -> [Value; 5] {
+    [
+        definition::<Agent>(),
+        definition::<ModelConfig>(),
+        definition::<ToolServer>(),
+        definition::<Budget>(),
+        definition::<UsageRecord>(),
+    ]
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod cli;
 mod clients;
 mod cluster;
 mod endings;
+mod fleet;
 mod generated;
 mod protocol;
 mod providers;

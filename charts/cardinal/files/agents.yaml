@@ -297,6 +297,7 @@ spec:
                     type: string
                 type: object
               deployment:
+                default: {}
                 description: How the agent's pod runs. Changing it replaces the pod.
                 properties:
                   affinity:
@@ -1240,16 +1241,15 @@ spec:
                         self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?([0-9]{1,5}ms)?$') &&
                         self.matches('[1-9]')
                   replicas:
+                    default: 1
                     description: >-
-                      1, the default, or 0 to stop the pod. SQLite has one writer, so there is no
-                      more than one.
-                    example: 1
-                    maxLength: 18
-                    pattern: ^[0-9]+$
-                    x-kubernetes-int-or-string: true
-                    x-kubernetes-validations:
-                    - message: must be a whole number from 0 to 1
-                      rule: int(self) >= 0 && int(self) <= 1
+                      How many pods serve. Defaults to 1; 0 stops them, and more need
+                      `storage.postgres`. Leave it out of Git if an autoscaler sets it. It takes no quotes, as
+                      `/scale` reads it.
+                    format: int64
+                    maximum: 1000.0
+                    minimum: 0.0
+                    type: integer
                   resources:
                     description: >-
                       The container's resources. Defaults to requests of 10m CPU and 32Mi, and a
@@ -1370,6 +1370,17 @@ spec:
                   type: string
                 maxItems: 4
                 type: array
+              maxRunningTasks:
+                description: >-
+                  The most tasks that one pod runs at once; more get HTTP 503. Defaults to 10000.
+                  The pod's memory limit may allow fewer.
+                example: 1
+                maxLength: 18
+                pattern: ^[0-9]+$
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be a whole number from 1 to 100000
+                  rule: int(self) >= 1 && int(self) <= 100000
               maxToolResultBytes:
                 description: >-
                   The most bytes of a tool's result that the model gets; a marker shows the cut.
@@ -1464,6 +1475,65 @@ spec:
                   ephemeral:
                     description: "SQLite in the pod. Tasks and conversations are lost with the pod; status keeps the totals that it had scraped. Write it as `ephemeral: {}`."
                     type: object
+                  postgres:
+                    description: >-
+                      A schema of the agent's own in a PostgreSQL database. It allows several
+                      replicas, and updates with no gap.
+                    properties:
+                      adoptVolume:
+                        description: >-
+                          Moves the tasks and books on the agent's volume into the schema, which must
+                          have no tasks yet. Remove it afterwards, as it allows only one replica.
+                        type: boolean
+                      caSecretRef:
+                        description: >-
+                          A Secret's key that holds the server's certificate authorities, as PEM. With
+                          it, TLS is required and the certificate is checked.
+                        properties:
+                          key:
+                            description: The key in the Secret's data.
+                            maxLength: 253
+                            pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                            type: string
+                          name:
+                            description: The Secret's name.
+                            example: my-name
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - key
+                        - name
+                        type: object
+                      schema:
+                        description: >-
+                          The schema, which the URL's role must own or be able to create. Defaults to
+                          `cardinal_NAMESPACE_NAME`.
+                        example: my_agent
+                        maxLength: 63
+                        pattern: ^[a-z_][-_a-z0-9]*$
+                        type: string
+                      urlSecretRef:
+                        description: A Secret's key that holds a `postgresql://` URL.
+                        properties:
+                          key:
+                            description: The key in the Secret's data.
+                            maxLength: 253
+                            pattern: ^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*$
+                            type: string
+                          name:
+                            description: The Secret's name.
+                            example: my-name
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - key
+                        - name
+                        type: object
+                    required:
+                    - urlSecretRef
+                    type: object
                   retention:
                     description: >-
                       How long a task is kept after it has ended, such as `720h`. Its turn then
@@ -1509,8 +1579,8 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-validations:
-                - message: set only one of volume and ephemeral
-                  rule: "!(has(self.volume) && has(self.ephemeral))"
+                - message: set only one of volume, postgres and ephemeral
+                  rule: "has(self.ephemeral) ? !has(self.volume) && !has(self.postgres) : !has(self.volume) || !has(self.postgres) || (has(self.postgres.adoptVolume) && self.postgres.adoptVolume)"
               suspend:
                 description: "The emergency stop: true cancels running tasks and rejects new ones. Tasks and totals stay readable."
                 type: boolean
@@ -1707,6 +1777,8 @@ spec:
                 budget.perDay and budget.perMonth need storage that outlives the pod, which
                 ephemeral does not
               rule: "!(has(self.storage) && has(self.storage.ephemeral) && has(self.budget) && (has(self.budget.perDay) || has(self.budget.perMonth)))"
+            - message: spec.deployment.replicas above 1 needs storage.postgres, without adoptVolume
+              rule: "!has(self.deployment) || !has(self.deployment.replicas) || self.deployment.replicas <= 1 || (has(self.storage) && has(self.storage.postgres) && !(has(self.storage.postgres.adoptVolume) && self.storage.postgres.adoptVolume))"
           status:
             default:
               observedGeneration: -1
@@ -1788,12 +1860,26 @@ spec:
                   - type
                   type: object
                 type: array
+              image:
+                description: The image that the pods last served with.
+                type: string
               observedGeneration:
                 description: >-
                   The generation that the conditions describe; -1 until the controller has seen
                   the Agent.
                 format: int64
                 type: integer
+              replicas:
+                description: How many pods the agent has.
+                format: int64
+                minimum: 0.0
+                type: integer
+              selector:
+                description: The label selector of those pods, for autoscalers.
+                type: string
+              staleSince:
+                description: Since when the agent may have spent what the controller could not read.
+                type: string
               stores:
                 description: >-
                   The highest totals seen from each store that the agent has had. They sum to
@@ -1892,6 +1978,11 @@ spec:
                     openedAt:
                       description: When the pod that was last read had opened the store.
                       type: string
+                    recorded:
+                      description: The revision of the store up to which its spend is in UsageRecords.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     usage:
                       description: What the store's ended tasks spent.
                       properties:
@@ -2774,4 +2865,8 @@ spec:
     served: true
     storage: true
     subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.deployment.replicas
+        statusReplicasPath: .status.replicas
       status: {}

@@ -16,29 +16,10 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      serviceAccountName: {{ include "cardinal.name" . }}
-      enableServiceLinks: false
-      {{- with .Values.image.pullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ . | quote }}
-        {{- end }}
-      {{- end }}
-      {{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
-      {{- with get $controller $field }}
-      {{ $field }}: {{ toJson . }}
-      {{- end }}
-      {{- end }}
-      securityContext:
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "cardinal.podSettings" . | nindent 6 }}
       containers:
         - name: controller
-          image: {{ include "cardinal.image" . | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "cardinal.containerSettings" . | nindent 10 }}
           args:
             - controller
             - --listen=$(POD_IP)
@@ -47,7 +28,9 @@ spec:
             {{- range .Values.image.pullSecrets }}
             - --image-pull-secret={{ . }}
             {{- end }}
-            - --controller-namespace={{ .Release.Namespace }}
+            {{- include "cardinal.scopeFlags" . | nindent 12 }}
+            - --rollout-at-once={{ .Values.rollout.atOnce }}
+            - --usage-months={{ .Values.usage.retentionMonths }}
             - --controller-service-account={{ include "cardinal.name" . }}
             {{- with .Values.prices }}
             - {{ toJson . | printf "--prices=%s" | quote }}
@@ -63,12 +46,6 @@ spec:
             - {name: probes, containerPort: 8081}
           readinessProbe: {httpGet: {path: /readyz, port: probes}, periodSeconds: 2, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: probes}, periodSeconds: 20, timeoutSeconds: 10}
-          resources: {{- toYaml $controller.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          terminationMessagePolicy: FallbackToLogsOnError
           {{- with .Values.cardSigning.secretName }}
           volumeMounts:
             - {name: signing, mountPath: /etc/cardinal/signing, readOnly: true}

@@ -1,4 +1,7 @@
 {{- $name := include "cardinal.name" . -}}
+{{- $namespaced := .Values.scope.namespaced -}}
+{{- /* The role over agents, and the one over the controller's own objects. */ -}}
+{{- $wide := ternary (list "Role" (printf "%s-agents" $name)) (list "ClusterRole" $name) $namespaced -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -7,18 +10,28 @@ metadata:
   labels: {{- include "cardinal.labels" . | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ first $wide }}
 metadata:
-  name: {{ $name }}
+  name: {{ last $wide }}
+  {{- if $namespaced }}
+  namespace: {{ .Release.Namespace }}
+  {{- end }}
   labels: {{- include "cardinal.labels" . | nindent 4 }}
 # There is no rule for Secrets: pods mount them, and report what is missing.
 rules:
   - apiGroups: [cardinal.dev]
-    resources: [agents, modelconfigs, toolservers]
+    resources: [agents, budgets, modelconfigs, toolservers]
     verbs: [list, watch]
+  # A finalizer holds an Agent until its last spend is on record.
   - apiGroups: [cardinal.dev]
-    resources: [agents/status]
+    resources: [agents, agents/status, budgets/status]
     verbs: [patch]
+  - apiGroups: [cardinal.dev]
+    resources: [usagerecords]
+    verbs: [get, list, create, update{{ if .Values.usage.retentionMonths }}, delete{{ end }}]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]
@@ -33,9 +46,11 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]
+  {{- if not $namespaced }}
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list, watch]
+  {{- end }}
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
@@ -60,12 +75,13 @@ rules:
     resources: [serviceaccounts/token]
     resourceNames: [{{ $name }}]
     verbs: [create]
-{{- range $kind := list "ClusterRole" "Role" }}
+{{- range list $wide (list "Role" $name) }}
+{{- $kind := first . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
 metadata:
-  name: {{ $name }}
+  name: {{ last . }}
   {{- if eq $kind "Role" }}
   namespace: {{ $.Release.Namespace }}
   {{- end }}
@@ -73,7 +89,7 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ $kind }}
-  name: {{ $name }}
+  name: {{ last . }}
 subjects:
   - kind: ServiceAccount
     name: {{ $name }}

@@ -1,4 +1,4 @@
-{{- if .Values.rbac.aggregate }}
+{{- if and .Values.rbac.aggregate (not .Values.scope.namespaced) }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -7,7 +7,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [cardinal.dev]
-    resources: [agents, modelconfigs, toolservers]
+    resources: [agents, budgets, modelconfigs, toolservers, usagerecords]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -16,9 +16,12 @@ metadata:
   name: {{ include "cardinal.name" . }}-edit
   labels: {{- include "cardinal.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
-# Status is the controller's alone.
+# Status and usage records are the controller's alone, and Budgets the platform team's.
 rules:
   - apiGroups: [cardinal.dev]
     resources: [agents, modelconfigs, toolservers]
     verbs: [create, update, patch, delete, deletecollection]
+  - apiGroups: [cardinal.dev]
+    resources: [agents/scale]
+    verbs: [get, update, patch]
 {{- end }}

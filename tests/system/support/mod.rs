@@ -4,6 +4,7 @@ pub mod cluster;
 mod dialects;
 pub mod issuer;
 pub mod mcp;
+pub mod postgres;
 pub mod process;
 pub mod provider;
 pub mod proxy;

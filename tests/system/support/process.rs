@@ -52,6 +52,10 @@ pub fn stderr(output: &Output) -> String {
     String::from_utf8(output.stderr.clone()).unwrap()
 }
 
+pub fn signal(pid: u32, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).status().unwrap().success());
+}
+
 /// A server process, killed when dropped.
 pub struct Process {
     pub child: Child,
@@ -103,9 +107,7 @@ impl Process {
     }
 
     pub fn terminate(&self) {
-        assert!(
-            Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap().success()
-        );
+        signal(self.child.id(), "TERM");
     }
 
     pub fn kill(&mut self) {
@@ -213,6 +215,11 @@ impl Pod {
             stdout(&execute(CARDINAL, &[&["compile", "-f", "-"], flags].concat(), &list(objects)).await);
         let children: Vec<Value> = serde_saphyr::from_multiple(&compiled).unwrap();
         self.mount("bundle/bundle.json", children[0]["data"]["bundle.json"].as_str().unwrap());
+        let deployment = children.iter().find(|child| child["kind"] == "Deployment").unwrap();
+        self.mount(
+            "store-flag",
+            deployment["spec"]["template"]["spec"]["containers"][0]["args"][2].as_str().unwrap_or(""),
+        );
     }
 
     /// Replaces a file in one step, as the kubelet does.
@@ -227,9 +234,11 @@ impl Pod {
         let folders =
             ["--bundle", "bundle", "--secrets", "secrets", "--data", "data", "--service-account", "."];
         let network = ["--listen", "127.0.0.1:0", "--api-server", &self.issuer.url];
+        let store = fs::read_to_string(self.dir.path().join("store-flag")).unwrap();
+        let store: Vec<_> = store.lines().collect();
         Process::spawn(
             self.dir.path(),
-            &[&["serve", "--drain-seconds", drain_seconds][..], &folders, &network].concat(),
+            &[&["serve", "--drain-seconds", drain_seconds][..], &folders, &network, &store].concat(),
         )
     }
 

@@ -59,6 +59,8 @@ pub enum Reply {
         headers: Vec<(&'static str, &'static str)>,
         body: Value,
     },
+    /// A stream of exactly these bytes.
+    Raw(Vec<u8>),
 }
 
 pub fn text(text: &str) -> Step {
@@ -119,7 +121,7 @@ pub struct Request {
     pub text: String,
 }
 
-type Responder = Box<dyn Fn(&Bytes) -> Reply + Send>;
+type Responder = Box<dyn Fn(&HeaderMap, &Bytes) -> Reply + Send>;
 
 struct Books {
     script: VecDeque<Reply>,
@@ -144,7 +146,7 @@ impl Provider {
     pub async fn on(address: &str) -> Self {
         let listener = TcpListener::bind((address, 0)).await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let otherwise = Box::new(|_: &Bytes| Reply::answer());
+        let otherwise = Box::new(|_: &HeaderMap, _: &Bytes| Reply::answer());
         let books = Books {
             script: VecDeque::new(),
             otherwise,
@@ -178,13 +180,17 @@ impl Provider {
 
     /// Answers every unscripted request with `responder`.
     pub fn answer_with(&self, responder: impl Fn(&Bytes) -> Reply + Send + 'static) {
-        self.books.lock().unwrap().otherwise = Box::new(responder);
+        self.books.lock().unwrap().otherwise = Box::new(move |_, body| responder(body));
     }
 
     /// The same, remembering only the bill.
     pub fn under_load(&self, responder: impl Fn(&Bytes) -> Reply + Send + 'static) {
-        self.answer_with(responder);
-        self.books.lock().unwrap().keeps_requests = false;
+        self.under_load_with_headers(move |_, body| responder(body));
+    }
+
+    pub fn under_load_with_headers(&self, responder: impl Fn(&HeaderMap, &Bytes) -> Reply + Send + 'static) {
+        let mut books = self.books.lock().unwrap();
+        (books.otherwise, books.keeps_requests) = (Box::new(responder), false);
     }
 
     pub fn requests(&self) -> Vec<Request> {
@@ -214,7 +220,7 @@ async fn respond(
 ) -> Response {
     let Some(api) = Api::serving(uri.path()) else { return StatusCode::NOT_FOUND.into_response() };
     let mut books = books.lock().unwrap();
-    let reply = books.script.pop_front().unwrap_or_else(|| (books.otherwise)(&body));
+    let reply = books.script.pop_front().unwrap_or_else(|| (books.otherwise)(&headers, &body));
     if books.keeps_requests {
         books.requests.push((uri, headers, body.clone()));
         if APIS.contains(&api)
@@ -228,6 +234,7 @@ async fn respond(
             let headers = axum::response::AppendHeaders(headers);
             (StatusCode::from_u16(status).unwrap(), headers, axum::Json(body)).into_response()
         }
+        Reply::Raw(bytes) => ([("content-type", api.media_type())], bytes).into_response(),
         Reply::Stream { steps, billed, reports } => {
             books.billed_tokens += billed.0 + billed.1;
             let (speaker, trickles) = (Speaker::new(api, reports.then_some(billed)), books.trickles);
@@ -240,6 +247,14 @@ async fn respond(
             });
             ([("content-type", api.media_type())], Body::from_stream(chunks.try_flatten())).into_response()
         }
+    }
+}
+
+impl Api {
+    /// The bytes of a stream with these steps.
+    pub fn spoken(self, steps: &[Step]) -> Vec<u8> {
+        let speaker = Speaker::new(self, Some((100, 10)));
+        speaker.opening().into_iter().chain(steps.iter().flat_map(|step| speaker.say(step.clone()))).collect()
     }
 }
 

@@ -99,6 +99,18 @@ struct Route {
     target: String,
     swallows_replies: bool,
     connections: CancellationToken,
+    /// A reply to break the connection at, and how many like it to let through first.
+    fatal_reply: Option<(&'static [u8], usize)>,
+}
+
+impl Route {
+    fn is_fatal(&mut self, reply: &[u8]) -> bool {
+        let is_due = |(marker, spared): &mut (&[u8], usize)| {
+            let is_like = reply.windows(marker.len()).any(|window| window == *marker);
+            is_like && std::mem::replace(spared, spared.saturating_sub(1)) == 0
+        };
+        self.fatal_reply.take_if(is_due).is_some()
+    }
 }
 
 /// A fixed address for a server that restarts, with connections that can be made to fail.
@@ -109,7 +121,11 @@ pub struct Relay {
 
 impl Relay {
     pub async fn to(url: &str) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        Self::on("127.0.0.1", url).await
+    }
+
+    pub async fn on(address: &str, url: &str) -> Self {
+        let listener = TcpListener::bind((address, 0)).await.unwrap();
         let relay = Self { url: format!("http://{}", listener.local_addr().unwrap()), route: Arc::default() };
         relay.retarget(url);
         let route = relay.route.clone();
@@ -125,11 +141,15 @@ impl Relay {
     async fn carry(mut near: TcpStream, route: Arc<Mutex<Route>>) -> std::io::Result<()> {
         let target = route.lock().unwrap().target.clone();
         let mut far = TcpStream::connect(target).await?;
+        near.set_nodelay(true).and(far.set_nodelay(true))?;
         let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
             (near.split(), far.split());
         let replies = async {
             let mut buffer = vec![0; 65536];
             while let length @ 1.. = from_server.read(&mut buffer).await? {
+                if route.lock().unwrap().is_fatal(&buffer[..length]) {
+                    break;
+                }
                 if !route.lock().unwrap().swallows_replies {
                     to_client.write_all(&buffer[..length]).await?;
                 }
@@ -148,6 +168,18 @@ impl Relay {
 
     pub fn swallow_replies(&self, swallows: bool) {
         self.route.lock().unwrap().swallows_replies = swallows;
+    }
+
+    pub fn address(&self) -> &str {
+        self.url.trim_start_matches("http://")
+    }
+
+    pub fn cut_at_reply(&self, marker: &'static [u8], spared: usize) {
+        self.route.lock().unwrap().fatal_reply = Some((marker, spared));
+    }
+
+    pub fn has_cut(&self) -> bool {
+        self.route.lock().unwrap().fatal_reply.is_none()
     }
 
     /// Drops every open connection.

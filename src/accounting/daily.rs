@@ -1,0 +1,42 @@
+//! Spend by day and model, under the labels and Budgets that applied when it was spent.
+
+use std::collections::BTreeMap;
+
+use jiff::{Timestamp, civil::Date};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Spend;
+
+/// Whose spend a call is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct Attribution {
+    /// The Agent's labels.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// The ids of the Budgets that were charged.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub budgets: Vec<String>,
+}
+
+impl Attribution {
+    pub fn is_empty(&self) -> bool {
+        self.labels.is_empty() && self.budgets.is_empty()
+    }
+}
+
+/// A store's running total for one day, model and attribution.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DailySpend {
+    pub day: Date,
+    pub model: String,
+    pub attribution: Attribution,
+    pub spend: Spend,
+    /// The opening of the store during which the row last changed, and what it held before that.
+    /// Less than a reader has seen means that the store is a restored backup.
+    pub opened_at: Timestamp,
+    pub at_opening: Spend,
+    /// The store's revision at the row's last change.
+    pub revision: u64,
+}

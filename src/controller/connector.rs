@@ -1,0 +1,201 @@
+//! Talks to one pod. Nothing that it says or fails to say may cost the controller much.
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, ensure};
+use k8s_openapi::api::{
+    authentication::v1::{TokenRequest, TokenRequestSpec},
+    core::v1::ServiceAccount,
+};
+use kube::{Api, Client, api::PostParams};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    Key, Trigger,
+    entries::Entry,
+    excerpt, lock,
+    scrape::{Heard, Reading},
+};
+use crate::{
+    bundle::{Audience, REPORT_PATH, Report},
+    compile::Installation,
+    http::{Events, retry::backoff},
+};
+
+const REPORT_BYTES_MAX: usize = 256 << 10;
+/// Of the part of a report that goes into status.
+const TOTALS_BYTES_MAX: usize = 32 << 10;
+const STORE_ID_BYTES_MAX: usize = 64;
+/// Rows past this size are asked for again once the others are on record.
+const UNRECORDED_BYTES_MAX: usize = 256 << 10;
+/// A pod sends keep-alives three times as often.
+const SILENCE_MAX: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
+/// A pod that floods is read no faster than this.
+const READ_INTERVAL_MIN: Duration = Duration::from_millis(50);
+/// A new problem, bundle or store is written at once, so a pod may bring only a burst of those, and
+/// then one in each interval.
+const NEWS_INTERVAL: Duration = Duration::from_secs(3);
+const NEWS_BURST: u32 = 8;
+/// One broken connection is not yet news.
+const FAILURES_TOLERATED: u32 = 2;
+
+pub(super) struct Connector {
+    pub client: Client,
+    pub http: reqwest::Client,
+    pub installation: Installation,
+    pub trigger: Trigger,
+}
+
+pub(super) struct Target {
+    pub agent: Key,
+    pub address: SocketAddr,
+    pub heard: Arc<Mutex<Heard>>,
+}
+
+impl Connector {
+    /// Runs until the pod has said its last word, or for ever.
+    pub async fn follow(self: Arc<Self>, target: Target) {
+        let (mut failures, mut news_spent_until) = (0, Instant::now());
+        loop {
+            let Err(error) = self.read_reports(&target, &mut failures, &mut news_spent_until).await else {
+                continue;
+            };
+            failures += 1;
+            if failures > FAILURES_TOLERATED {
+                let reading = Reading::Unreachable(excerpt(&error.root_cause().to_string(), 300));
+                let before = std::mem::replace(&mut lock(&target.heard).reading, reading);
+                if !matches!(before, Reading::Unreachable(_)) {
+                    self.trigger.pull(&target.agent);
+                }
+            }
+            tokio::time::sleep(backoff(failures - 1, Duration::from_millis(250), Duration::from_secs(5)))
+                .await;
+        }
+    }
+
+    /// Returns `Ok` to be called again at once.
+    async fn read_reports(
+        &self,
+        target: &Target,
+        failures: &mut u32,
+        news_spent_until: &mut Instant,
+    ) -> anyhow::Result<()> {
+        let token = self.mint_token(&target.agent).await?;
+        let mut url = reqwest::Url::parse(&format!("http://{}{REPORT_PATH}", target.address))?;
+        let recorded: BTreeMap<_, _> = lock(&target.heard).recorded.clone();
+        url.query_pairs_mut().append_pair("heard", &serde_json::to_string(&recorded)?);
+        let response =
+            tokio::time::timeout(CONNECT_TIMEOUT, self.http.get(url).bearer_auth(token).send()).await??;
+        ensure!(response.status().is_success(), "it answered HTTP {}", response.status());
+        let (mut events, mut has_dropped_rows) =
+            (Events::new(response, SILENCE_MAX, REPORT_BYTES_MAX), false);
+        loop {
+            let data = tokio::select! {
+                data = events.next() => data?.context("it closed the stream")?,
+                () = tokio::time::sleep(Duration::from_secs(1)), if has_dropped_rows => {
+                    if lock(&target.heard).unrecorded.is_empty() { return Ok(()) } else { continue }
+                }
+            };
+            let mut report = checked(&data)?;
+            let is_news = {
+                let mut heard = lock(&target.heard);
+                if has_dropped_rows && heard.unrecorded.is_empty() {
+                    return Ok(());
+                }
+                let rows =
+                    report.statement.as_mut().map(|it| (it.store_id.clone(), std::mem::take(&mut it.daily)));
+                if let Some((store, rows)) = rows {
+                    for row in rows {
+                        has_dropped_rows |= heard.unrecorded_bytes() > UNRECORDED_BYTES_MAX;
+                        if !has_dropped_rows {
+                            let entry = Entry { store: store.clone(), is_ephemeral: heard.is_ephemeral, row };
+                            heard.keep(entry);
+                        }
+                    }
+                }
+                heard.has_dropped_rows = has_dropped_rows;
+                heard.last.as_deref().is_none_or(|last| headline(last) != headline(&report))
+            };
+            if is_news {
+                *news_spent_until = Instant::now().max(*news_spent_until) + NEWS_INTERVAL;
+                let in_debt =
+                    news_spent_until.saturating_duration_since(Instant::now() + NEWS_INTERVAL * NEWS_BURST);
+                tokio::time::sleep(in_debt).await;
+            }
+            *failures = 0;
+            lock(&target.heard).hear(report);
+            self.trigger.pull(&target.agent);
+            tokio::time::sleep(READ_INTERVAL_MIN).await;
+        }
+    }
+
+    pub async fn post(
+        &self,
+        agent: &Key,
+        address: SocketAddr,
+        path: &str,
+        body: &impl Serialize,
+    ) -> anyhow::Result<()> {
+        let request =
+            self.http.post(format!("http://{address}{path}")).bearer_auth(self.mint_token(agent).await?);
+        request.json(body).timeout(REQUEST_TIMEOUT).send().await?.error_for_status()?;
+        Ok(())
+    }
+
+    async fn mint_token(&self, agent: &Key) -> anyhow::Result<String> {
+        let Installation { controller_namespace, controller_service_account, .. } = &self.installation;
+        let audience = Audience::Report.of(&agent.namespace, &agent.name);
+        mint_token(&self.client, controller_namespace, controller_service_account, audience).await
+    }
+}
+
+fn headline(report: &Report) -> impl PartialEq {
+    (&report.bundle, &report.problem, &report.budgets, report.statement.as_ref().map(|it| &it.store_id))
+}
+
+fn checked(data: &str) -> anyhow::Result<Report> {
+    fn fits_kubernetes(value: &Value) -> bool {
+        match value {
+            Value::Number(number) => number.is_i64(),
+            Value::Array(items) => items.iter().all(fits_kubernetes),
+            Value::Object(fields) => fields.values().all(fits_kubernetes),
+            _ => true,
+        }
+    }
+    ensure!(data.len() <= REPORT_BYTES_MAX, "its report is too large");
+    let json: Value = serde_json::from_str(data)?;
+    ensure!(fits_kubernetes(&json), "its report has a number that is out of range");
+    let totals_bytes = [&json["totals"], &json["opening"]].map(|totals| totals.to_string().len());
+    ensure!(totals_bytes.iter().all(|bytes| *bytes <= TOTALS_BYTES_MAX), "its totals are too large");
+    let report: Report = serde_json::from_value(json)?;
+    ensure!(
+        report.statement.as_ref().is_none_or(|it| it.store_id.len() <= STORE_ID_BYTES_MAX),
+        "its store's id is too long"
+    );
+    ensure!(report.statement.is_some() || report.problem.is_some(), "its report has no totals");
+    Ok(report)
+}
+
+/// A ten-minute token of a ServiceAccount, for one audience.
+pub async fn mint_token(
+    client: &Client,
+    namespace: &str,
+    account: &str,
+    audience: String,
+) -> anyhow::Result<String> {
+    let spec =
+        TokenRequestSpec { audiences: vec![audience], expiration_seconds: Some(600), ..Default::default() };
+    let accounts: Api<ServiceAccount> = Api::namespaced(client.clone(), namespace);
+    let issued = accounts
+        .create_token_request(account, &PostParams::default(), &TokenRequest { spec, ..Default::default() })
+        .await?;
+    Ok(issued.status.context("the API server issued no token")?.token)
+}

@@ -1,0 +1,112 @@
+//! Keeps each Agent's spend in monthly UsageRecords, which have no owner and so outlive it.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::{Timestamp, ToSpan, civil::Date};
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, ListParams, PostParams},
+};
+
+use super::{Context, Key, entries, entries::Entry};
+use crate::{
+    accounting::utc_day,
+    api::{MONTH_LABEL, UsageRecord, UsageRecordSpec, month_of},
+    compile::{AGENT_LABEL, MANAGED_BY_LABEL, MANAGER},
+};
+
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
+/// A pod that claims to have spent earlier than this makes no record.
+const MONTHS_BACK_MAX: u16 = 36;
+
+/// What to do to an Agent's records.
+pub(super) struct Update<'a> {
+    pub entries: &'a [Entry],
+    /// The stores that may yet be read, if they are all known.
+    pub open_stores: Option<&'a [String]>,
+    /// Since when the agent was stale, and since when it is.
+    pub staleness: (Option<Timestamp>, Option<Timestamp>),
+}
+
+pub(super) async fn write(context: &Context, agent: &Key, update: Update<'_>) -> kube::Result<()> {
+    let (now, (was_stale, is_stale)) = (Timestamp::now(), update.staleness);
+    let kept = first_kept(now, context.settings.usage_months.unwrap_or(u16::MAX).min(MONTHS_BACK_MAX));
+    let mut by_month = BTreeMap::<String, Vec<&Entry>>::new();
+    for entry in
+        update.entries.iter().filter(|it| (kept..=utc_day(now).saturating_add(1.day())).contains(&it.row.day))
+    {
+        by_month.entry(month_of(entry.row.day)).or_default().push(entry);
+    }
+    let stale_month = |since: Option<Timestamp>| since.map(|since| month_of(utc_day(since)));
+    if was_stale != is_stale {
+        for month in [was_stale, is_stale].into_iter().filter_map(stale_month) {
+            by_month.entry(month).or_default();
+        }
+    }
+    let records = Api::<UsageRecord>::namespaced(context.client.clone(), &agent.namespace);
+    for (month, entries) in by_month {
+        let name = format!("{}-{month}", agent.name);
+        let found = records.get_opt(&name).await?;
+        let mut record = found.clone().unwrap_or_else(|| blank(&name, agent, &month));
+        record.metadata.managed_fields = None;
+        let is_whole = entries::enter(&mut record.spec, &entries, update.open_stores);
+        let is_stale = is_stale.filter(|_| stale_month(is_stale).as_ref() == Some(&month));
+        record.spec.stale_since = if is_whole { is_stale } else { record.spec.stale_since.or(Some(now)) };
+        let params = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
+        match found {
+            Some(found) if found.spec == record.spec => continue,
+            Some(_) => records.replace(&name, &params, &record).await?,
+            None => records.create(&params, &record).await?,
+        };
+        let budgets = context.watches.budgets_in(&agent.namespace);
+        let is_uncharged = |entry: &&Entry| {
+            let attribution = &entry.row.attribution;
+            let mut budgets = budgets.iter().filter_map(|budget| budget.0.as_ref().ok());
+            budgets.any(|budget| {
+                budget.selects(&attribution.labels) && !attribution.budgets.contains(&budget.id())
+            })
+        };
+        if entries.iter().any(is_uncharged) {
+            context.note_uncharged_spend(&agent.namespace);
+        }
+    }
+    Ok(())
+}
+
+fn blank(name: &str, agent: &Key, month: &str) -> UsageRecord {
+    let spec =
+        UsageRecordSpec { agent: agent.name.clone(), month: month.into(), ..UsageRecordSpec::default() };
+    let mut record = UsageRecord::new(name, spec);
+    let labels = [(MANAGED_BY_LABEL, MANAGER), (AGENT_LABEL, &agent.name), (MONTH_LABEL, month)];
+    record.labels_mut().extend(labels.map(|(key, value)| (key.into(), value.into())));
+    record
+}
+
+/// The first day of the month that is this many before the current one.
+fn first_kept(now: Timestamp, months: u16) -> Date {
+    utc_day(now).first_of_month().saturating_sub(i32::from(months).months())
+}
+
+/// Deletes old records, if there is a retention. Never returns.
+pub(super) async fn expire(context: &Context) {
+    let Some(months) = context.settings.usage_months else { return std::future::pending().await };
+    let (client, scope) = (&context.client, &context.settings.scope);
+    loop {
+        let kept = month_of(first_kept(Timestamp::now(), months));
+        let sweep = async {
+            let ours =
+                ListParams { field_selector: scope.fields(), ..ListParams::default().labels(MONTH_LABEL) };
+            let all = scope.api::<UsageRecord>(client).list_metadata(&ours).await?;
+            for old in all.iter().filter(|record| record.labels()[MONTH_LABEL] < kept) {
+                let records =
+                    Api::<UsageRecord>::namespaced(client.clone(), &old.namespace().unwrap_or_default());
+                records.delete(&old.name_any(), &DeleteParams::default()).await?;
+            }
+            Ok::<_, kube::Error>(())
+        };
+        if let Err(error) = sweep.await {
+            tracing::warn!(%error, "cannot delete old usage records");
+        }
+        tokio::time::sleep(EXPIRY_INTERVAL).await;
+    }
+}

@@ -1,0 +1,167 @@
+//! The rows that every task changes. A transaction reads them once, under the lock that makes
+//! replicas take turns, and writes them once.
+
+use std::collections::BTreeMap;
+
+use futures::{future::try_join_all, try_join};
+use jiff::{Timestamp, civil::Date};
+
+use super::{
+    Result,
+    database::{Database, Row, integer, json, text, time},
+};
+use crate::{
+    accounting::{Attribution, Call, Charges, DailySpend, Spend, Totals, utc_day},
+    bundle::{Opening, Statement, fingerprint},
+};
+
+const SELECT: &str = "SELECT id, opened_us, opening, totals, meters, tabs, revision FROM store, meters";
+/// How much of the daily rows one statement carries.
+const DAILY_BYTES_MAX: usize = 32 << 10;
+
+pub(super) struct Books {
+    row: Row,
+    /// Each is parsed when it is first needed, and then written back.
+    totals: Option<Totals>,
+    charges: Option<Charges>,
+    pub opening: Option<Opening>,
+    /// What to add, by day, model and caller.
+    rollups: BTreeMap<(Date, String, String), Spend>,
+    pub daily: BTreeMap<(Date, String, Attribution), Spend>,
+}
+
+impl Books {
+    pub async fn lock(db: &Database) -> Result<Self> {
+        let sql = if db.is_shared() { &format!("{SELECT} FOR UPDATE") } else { SELECT };
+        let (row, rollups, daily) = (db.only_row(sql, &[]).await?, BTreeMap::new(), BTreeMap::new());
+        Ok(Self { row, totals: None, charges: None, opening: None, rollups, daily })
+    }
+
+    pub fn id(&self) -> Result<&str> {
+        self.row.text(0)
+    }
+
+    pub fn opened_at(&self) -> Result<Timestamp> {
+        self.row.time(1)
+    }
+
+    /// Whether the store was last opened by a release that keeps no daily rows.
+    pub fn lacks_daily_rows(&self) -> Result<bool> {
+        Ok(self.row.json::<Option<Opening>>(2)?.map(|opening| opening.at) != Some(self.opened_at()?))
+    }
+
+    pub fn totals(&mut self) -> Result<&mut Totals> {
+        Ok(match &mut self.totals {
+            Some(totals) => totals,
+            unread => unread.insert(self.row.json(3)?),
+        })
+    }
+
+    pub fn charges(&mut self) -> Result<&mut Charges> {
+        Ok(match &mut self.charges {
+            Some(charges) => charges,
+            unread => unread.insert(charges_of(&self.row)?),
+        })
+    }
+
+    pub fn record(&mut self, caller: &str, call: &Call) -> Result<()> {
+        let (day, spent, totals) = (utc_day(call.opened_at), &call.spent, self.totals()?);
+        let model = totals.usage.name_for(&spent.model).to_owned();
+        totals.record_call(call);
+        self.rollups.entry((day, model.clone(), caller.into())).or_default().add(&spent.spend);
+        self.daily.entry((day, model, Attribution::clone(&call.attribution))).or_default().add(&spent.spend);
+        Ok(())
+    }
+
+    pub async fn write(mut self, db: &Database, now: Timestamp) -> Result<()> {
+        if self.totals.is_none() && self.charges.is_none() {
+            return Ok(());
+        }
+        // The clock keeps it rising across a restore. Each daily row has a revision of its own.
+        let opened_at = self.opening.as_ref().map_or(self.opened_at(), |opening| Ok(opening.at))?;
+        let first = (self.row.integer(6)? + 1).max(now.max(opened_at).as_microsecond()) as u64;
+        let revision = first + self.daily.len() as u64;
+        let daily = std::mem::take(&mut self.daily).into_iter().zip(first..).map(
+            |(((day, model, attribution), spend), revision)| {
+                let at_opening = Spend::default();
+                add_daily(db, DailySpend { day, model, attribution, spend, opened_at, at_opening, revision })
+            },
+        );
+        let rollups = self.rollups.iter().map(|(key, spend)| add_rollup(db, key, spend));
+        try_join!(try_join_all(daily), try_join_all(rollups), self.write_rows(db, revision)).map(drop)
+    }
+
+    async fn write_rows(&self, db: &Database, revision: u64) -> Result<()> {
+        let mut updates = vec![match &self.charges {
+            Some(Charges { own, tabs }) => (
+                "UPDATE meters SET revision = ?1, meters = ?2, tabs = ?3",
+                vec![integer(revision), json(own), json(tabs)],
+            ),
+            None => ("UPDATE meters SET revision = ?1", vec![integer(revision)]),
+        }];
+        updates
+            .extend(self.totals.as_ref().map(|totals| ("UPDATE store SET totals = ?1", vec![json(totals)])));
+        updates.extend(self.opening.as_ref().map(|opening| {
+            ("UPDATE store SET opened_us = ?1, opening = ?2", vec![time(opening.at), json(opening)])
+        }));
+        try_join_all(updates.iter().map(|(sql, params)| db.execute(sql, params))).await.map(drop)
+    }
+}
+
+fn charges_of(row: &Row) -> Result<Charges> {
+    Ok(Charges { own: row.json(4)?, tabs: row.json(5)? })
+}
+
+pub(super) async fn charges(db: &Database) -> Result<Charges> {
+    charges_of(&db.only_row(SELECT, &[]).await?)
+}
+
+/// `heard` gives the last revision that the reader has of a store's daily rows, if it wants them.
+pub(super) async fn statement(db: &Database, heard: impl Fn(&str) -> Option<u64>) -> Result<Statement> {
+    let row = db.only_row(SELECT, &[]).await?;
+    let (Charges { own, tabs }, store_id) = (charges_of(&row)?, row.text(0)?.to_owned());
+    let mut daily = Vec::new();
+    if let Some(after) = heard(&store_id) {
+        let select = "SELECT entry FROM daily WHERE revision > ?1 ORDER BY revision LIMIT 200";
+        daily = db.rows_within(select, &[integer(after)], DAILY_BYTES_MAX).await?;
+    }
+    Ok(Statement {
+        store_id,
+        opening: row.json::<Option<Opening>>(2)?.unwrap_or_default(),
+        totals: row.json(3)?,
+        charged: own.settled(),
+        revision: row.integer(6)? as u64,
+        tabs,
+        has_more_daily: daily.iter().map(Row::bytes).sum::<usize>() >= DAILY_BYTES_MAX,
+        daily: daily.iter().map(|row| row.json(0)).collect::<Result<_>>()?,
+    })
+}
+
+async fn add_rollup(
+    db: &Database,
+    (day, model, caller): &(Date, String, String),
+    more: &Spend,
+) -> Result<()> {
+    let day = day.to_string();
+    let select = "SELECT spend FROM rollups WHERE day = ?1 AND model = ?2 AND caller = ?3";
+    let mut spend: Spend =
+        db.documents(select, &[text(&day), text(model), text(caller)]).await?.pop().unwrap_or_default();
+    spend.add(more);
+    let upsert = "INSERT INTO rollups (day, model, caller, spend) VALUES (?1, ?2, ?3, ?4)
+                  ON CONFLICT (day, model, caller) DO UPDATE SET spend = ?4";
+    db.execute(upsert, &[text(&day), text(model), text(caller), json(&spend)]).await.map(drop)
+}
+
+async fn add_daily(db: &Database, mut entry: DailySpend) -> Result<()> {
+    let id =
+        fingerprint(&serde_json::to_vec(&(entry.day, &entry.model, &entry.attribution)).unwrap_or_default());
+    let known =
+        db.documents::<DailySpend>("SELECT entry FROM daily WHERE id = ?1", &[text(&id)]).await?.pop();
+    if let Some(known) = known {
+        entry.spend.add(&known.spend);
+        entry.at_opening = if known.opened_at == entry.opened_at { known.at_opening } else { known.spend };
+    }
+    let upsert = "INSERT INTO daily (id, revision, entry) VALUES (?1, ?2, ?3)
+                  ON CONFLICT (id) DO UPDATE SET revision = ?2, entry = ?3";
+    db.execute(upsert, &[text(&id), integer(entry.revision), json(&entry)]).await.map(drop)
+}

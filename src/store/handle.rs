@@ -1,0 +1,269 @@
+//! The operations of a store.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use anyhow::Context;
+use futures::{future::try_join_all, try_join};
+use jiff::{Timestamp, civil::Date};
+
+use super::{
+    Claim, Cursor, DuePush, Ending, Glimpse, Page, PostgresSettings, PushTarget, Result, Saved, Sequel,
+    Signal, Step, StoredTask, TaskFilter, WhenLocked, books, checkpoints, ledger, pushes, replicas,
+    sqlite::Sqlite,
+    tasks,
+    writer::{Source, Writer},
+};
+use crate::{
+    a2a::{PushConfig, Task},
+    accounting::{Charges, Reservation, Shortfall, utc_day},
+    bundle::{CallerSpend, GrantRequest, Statement},
+    conversation::Message,
+};
+
+const ADOPTED_BYTES_MAX: usize = 16 << 20;
+
+/// One runtime's handle on an agent's store. Each method is one transaction, durable when it
+/// returns. The handle owns a task from its claim to its next ending, and may write to no others.
+pub struct Store {
+    owner: Arc<str>,
+    is_shared: bool,
+    writer: Writer,
+}
+
+impl Store {
+    /// Opens the store in `dir`, creating it if need be. It blocks.
+    pub fn sqlite(dir: &Path, when_locked: WhenLocked) -> anyhow::Result<Self> {
+        let db = Sqlite::open(dir, when_locked).map(Box::new);
+        Self::on(Source::Open(db.with_context(|| format!("cannot open the store in {}", dir.display()))?))
+    }
+
+    /// It connects when it is first used, and again whenever it must.
+    pub fn postgres(settings: PostgresSettings) -> anyhow::Result<Self> {
+        Self::on(Source::Postgres(settings))
+    }
+
+    fn on(source: Source) -> anyhow::Result<Self> {
+        let owner: Arc<str> = uuid::Uuid::now_v7().to_string().into();
+        Ok(Self {
+            is_shared: matches!(source, Source::Postgres(_)),
+            writer: Writer::spawn(source, owner.clone())?,
+            owner,
+        })
+    }
+
+    /// Stays the same for the life of the data. It is empty until the store has been reached.
+    pub fn id(&self) -> Arc<str> {
+        self.writer.id.borrow().clone()
+    }
+
+    /// Whether other replicas may use it too.
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    /// Answers the step's plan, if it has one. The rest of the step is kept even on a shortfall.
+    pub async fn advance(
+        &self,
+        step: Arc<Step>,
+    ) -> Result<Option<std::result::Result<Reservation, Shortfall>>> {
+        self.writer
+            .write(async move |tx| {
+                let Step { task_id, claim, push, checkpoint, settled, plan } = &*step;
+                if let Some(target) = push {
+                    pushes::check_room(tx, target).await?;
+                }
+                match claim {
+                    Some(Claim::New(stored, request)) => {
+                        tasks::insert(tx, stored, request.as_deref()).await?
+                    }
+                    Some(Claim::Paused(stored, paused_at)) => {
+                        tasks::resume(tx, &stored.task, *paused_at).await?
+                    }
+                    None => tasks::check_owner(tx, task_id).await?,
+                }
+                if let Some(target) = push {
+                    pushes::put(tx, target).await?;
+                }
+                if let Some(checkpoint) = checkpoint {
+                    checkpoints::put(tx, task_id, checkpoint).await?;
+                }
+                if let Some(call) = settled {
+                    ledger::settle(tx, task_id, call).await?;
+                }
+                let Some(plan) = plan else { return Ok(None) };
+                ledger::reserve(tx, task_id, plan).await.map(Some)
+            })
+            .await
+    }
+
+    /// Ends a turn, adds its calls to the books, and makes its push targets due.
+    pub async fn end(&self, ending: Arc<Ending>) -> Result<()> {
+        self.writer
+            .write(async move |tx| {
+                let task = &ending.stored.task;
+                let transcript = match &ending.sequel {
+                    Sequel::Paused(_) => None,
+                    Sequel::Over { transcript, .. } => Some(&transcript[..]),
+                };
+                tasks::release(tx, task, transcript).await?;
+                let checkpoint = async {
+                    match &ending.sequel {
+                        Sequel::Paused(checkpoint) => checkpoints::put(tx, &task.id, checkpoint).await,
+                        Sequel::Over { .. } => checkpoints::delete(tx, &task.id).await,
+                    }
+                };
+                try_join!(checkpoint, pushes::make_due(tx, &task.id), ledger::book(tx, &ending)).map(drop)
+            })
+            .await
+    }
+
+    /// Takes over some of the working tasks whose runtime is gone.
+    pub async fn adopt_orphans(&self) -> Result<Vec<Saved>> {
+        let owner = self.owner.clone();
+        if !self.writer.read(async move |db| replicas::has_orphans(db, &owner).await).await? {
+            return Ok(Vec::new());
+        }
+        self.writer
+            .write(async |tx| {
+                let orphans = replicas::adopt(tx, ADOPTED_BYTES_MAX).await?;
+                try_join_all(orphans.into_iter().map(|stored| checkpoints::load(tx, stored))).await
+            })
+            .await
+    }
+
+    /// Deletes up to `limit` tasks that ended before this time and owe no notification, and says how
+    /// many. The books stay.
+    pub async fn expire(&self, before: Timestamp, limit: usize) -> Result<usize> {
+        if !self.writer.read(async move |db| tasks::has_expired(db, before).await).await? {
+            return Ok(0);
+        }
+        self.writer.write(async move |tx| tasks::expire(tx, before, limit).await).await
+    }
+
+    /// What the conversation's ended tasks have left, or `ForeignConversation`.
+    pub async fn conversation(&self, caller: &str, context_id: &str) -> Result<Vec<Message>> {
+        let (caller, context_id) = (caller.to_owned(), context_id.to_owned());
+        self.writer.read(async move |db| tasks::conversation(db, &caller, &context_id).await).await
+    }
+
+    pub async fn task(&self, id: &str) -> Result<Option<StoredTask>> {
+        let id = id.to_owned();
+        self.writer.read(async move |db| tasks::get(db, &id).await).await
+    }
+
+    /// The id of the task that was claimed with this request key.
+    pub async fn requested(&self, key: &str) -> Result<Option<String>> {
+        let key = key.to_owned();
+        self.writer.read(async move |db| tasks::requested(db, &key).await).await
+    }
+
+    pub async fn saved(&self, id: &str) -> Result<Option<Saved>> {
+        let id = id.to_owned();
+        self.writer
+            .read(async move |db| {
+                let Some(stored) = tasks::get(db, &id).await? else { return Ok(None) };
+                checkpoints::load(db, stored).await.map(Some)
+            })
+            .await
+    }
+
+    /// Up to `limit` tasks after `cursor`.
+    pub async fn tasks(&self, filter: TaskFilter, cursor: Option<Cursor>, limit: usize) -> Result<Page> {
+        self.writer.read(async move |db| tasks::list(db, &filter, cursor.as_ref(), limit).await).await
+    }
+
+    pub async fn charges(&self) -> Result<Charges> {
+        self.writer.read(books::charges).await
+    }
+
+    /// With `heard`, the revision that the reader has of each store, it holds the next daily rows.
+    pub async fn statement(&self, heard: Option<BTreeMap<String, u64>>) -> Result<Statement> {
+        let after = move |id: &str| heard.as_ref().map(|heard| heard.get(id).copied().unwrap_or(0));
+        self.writer.read(async move |db| books::statement(db, &after).await).await
+    }
+
+    pub async fn spend_by_caller(&self, from: Date, to: Date) -> Result<Vec<CallerSpend>> {
+        self.writer.read(async move |db| ledger::by_caller(db, from, to).await).await
+    }
+
+    /// Returns whether the grant is for this store.
+    pub async fn accept(&self, request: GrantRequest) -> Result<bool> {
+        self.writer
+            .write(async move |tx| {
+                let mut books = tx.books();
+                let is_ours = books.id()? == request.store_id;
+                if is_ours {
+                    books.charges()?.accept(&request.budget, &request.grant, utc_day(tx.now));
+                }
+                Ok(is_ours)
+            })
+            .await
+    }
+
+    pub async fn surrender_grants(&self) -> Result<()> {
+        self.writer.write(async |tx| tx.books().charges().map(Charges::surrender)).await
+    }
+
+    /// Every write does this too.
+    pub async fn renew_lease(&self) -> Result<()> {
+        self.writer.write(async |_| Ok(())).await
+    }
+
+    /// Asks something of the task's owner, for as long as its turn lasts.
+    pub async fn signal(&self, id: &str, signal: Signal) -> Result<()> {
+        let id = id.to_owned();
+        self.writer.write(async move |tx| replicas::signal(tx, &id, signal).await).await
+    }
+
+    /// What is asked of this runtime's tasks.
+    pub async fn signals(&self) -> Result<Vec<(String, Signal)>> {
+        let owner = self.owner.clone();
+        self.writer.read(async move |db| replicas::signals(db, &owner).await).await
+    }
+
+    /// Shows a running task to the replicas that watch it.
+    pub async fn show(&self, progress: Task) -> Result<()> {
+        self.writer.write(async move |tx| replicas::show(tx, &progress).await).await
+    }
+
+    pub async fn glimpse(&self, id: &str, known: (i64, i64)) -> Result<Option<Glimpse>> {
+        let id = id.to_owned();
+        self.writer.read(async move |db| replicas::glimpse(db, &id, known).await).await
+    }
+
+    pub async fn put_push(&self, target: PushTarget) -> Result<()> {
+        self.writer
+            .write(async move |tx| {
+                pushes::check_room(tx, &target).await?;
+                pushes::put(tx, &target).await
+            })
+            .await
+    }
+
+    pub async fn pushes(&self, task_id: &str) -> Result<Vec<PushConfig>> {
+        let task_id = task_id.to_owned();
+        self.writer.read(async move |db| pushes::list(db, &task_id).await).await
+    }
+
+    pub async fn delete_push(&self, task_id: &str, id: &str) -> Result<()> {
+        let (task_id, id) = (task_id.to_owned(), id.to_owned());
+        self.writer.write(async move |tx| pushes::delete(tx, &task_id, &id).await).await
+    }
+
+    /// What is due at `now`. It is not due again before `until`, unless it is finished first.
+    pub async fn take_due_pushes(
+        &self,
+        now: Timestamp,
+        until: Timestamp,
+        limit: usize,
+    ) -> Result<Vec<DuePush>> {
+        if !self.writer.read(async move |db| pushes::has_due(db, now).await).await? {
+            return Ok(Vec::new());
+        }
+        self.writer.write(async move |tx| pushes::take_due(tx, now, until, limit).await).await
+    }
+
+    pub async fn finish_push(&self, due: DuePush, retry_at: Option<Timestamp>) -> Result<()> {
+        self.writer.write(async move |tx| pushes::finish(tx, &due, retry_at).await).await
+    }
+}

@@ -1,0 +1,141 @@
+//! SQLite, in a folder that one process holds at a time.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::Path,
+};
+
+use anyhow::{Context, bail, ensure};
+use futures::executor::block_on;
+use rusqlite::{
+    Connection, ToSql, params_from_iter,
+    types::{Assign, ValueRef},
+};
+
+use super::{
+    Result, StoreError,
+    database::{Cell, Database, Param, Row},
+    failed,
+    format::{Format, REQUIRED},
+};
+
+pub(super) const DATABASE_FILE: &str = "cardinal.db";
+/// "CRDL", in the database's header.
+const APPLICATION_ID: i32 = 0x4352_444c;
+
+/// What to do when another process holds the store.
+#[derive(Clone, Copy)]
+pub enum WhenLocked {
+    Wait,
+    Fail,
+}
+
+pub(super) struct Sqlite {
+    pub connection: Connection,
+    /// Dropped after the connection has closed.
+    pub lock: File,
+}
+
+impl Sqlite {
+    /// Opens the store in `dir`, creating or migrating it if need be. It blocks.
+    pub fn open(dir: &Path, when_locked: WhenLocked) -> anyhow::Result<Database> {
+        let lock = lock(dir, when_locked)?;
+        let connection = Connection::open(dir.join(DATABASE_FILE))?;
+        // Exclusive locking needs no shared memory, which network volumes lack.
+        connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
+        connection.set_prepared_statement_cache_capacity(64);
+        let pragma = |name| connection.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+        let is_blank =
+            connection.query_one("SELECT count(*) = 0 FROM sqlite_schema", [], |row| row.get(0))?;
+        ensure!(
+            is_blank || pragma("application_id")? == APPLICATION_ID,
+            "{DATABASE_FILE} is not a Cardinal store"
+        );
+        // The first format has no table to say what it is.
+        let required = pragma("user_version")? as usize;
+        let has_table = connection.table_exists(None, "format")?;
+        let db = Database::Sqlite(Self { connection, lock });
+        let mut format = Format { applied: required, required };
+        format.check()?;
+        block_on(async {
+            if has_table {
+                format = Format::read(&db).await?;
+            }
+            db.script("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")
+                .await?;
+            if format.is_behind() {
+                db.begin().await?;
+                format.migrate(&db).await?;
+                db.script(&format!(
+                    "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {REQUIRED}"
+                ))
+                .await?;
+                db.commit().await?;
+            }
+            Ok::<_, StoreError>(())
+        })?;
+        Ok(db)
+    }
+
+    pub fn execute(&self, sql: &str, params: &[Param]) -> Result<u64> {
+        // A full disk rolls the transaction back, and what ran after that would commit by itself.
+        if self.connection.is_autocommit() && sql != "BEGIN" {
+            return Err(failed("the transaction was rolled back"));
+        }
+        Ok(self.connection.prepare_cached(sql)?.execute(params_from_iter(params))? as u64)
+    }
+
+    /// Goes on while `take` says so.
+    pub fn query(&self, sql: &str, params: &[Param], mut take: impl FnMut(Row) -> bool) -> Result<()> {
+        let mut statement = self.connection.prepare_cached(sql)?;
+        let mut rows = statement.query(params_from_iter(params))?;
+        while let Some(row) = rows.next()?
+            && take(row_of(row)?)
+        {}
+        Ok(())
+    }
+
+    pub fn script(&self, sql: &str) -> Result<()> {
+        Ok(self.connection.execute_batch(sql)?)
+    }
+}
+
+pub(super) fn row_of(row: &rusqlite::Row) -> Result<Row> {
+    let cell = |column| match row.get_ref(column)? {
+        ValueRef::Null => Ok(Cell::Null),
+        ValueRef::Integer(number) => Ok(Cell::Integer(number)),
+        other => other.as_str().map(|text| Cell::Text(text.into())).map_err(failed),
+    };
+    (0..row.as_ref().column_count()).map(cell).collect::<Result<_>>().map(Row)
+}
+
+/// Even with `Recreate`, an evicted pod and its replacement can share a volume for a while.
+fn lock(dir: &Path, when_locked: WhenLocked) -> anyhow::Result<File> {
+    fs::create_dir_all(dir)?;
+    let file = File::options().create(true).append(true).open(dir.join("lock"))?;
+    match (file.try_lock(), when_locked) {
+        (Ok(()), _) => {}
+        (Err(TryLockError::Error(error)), _) => return Err(error).context("cannot lock the store"),
+        (Err(TryLockError::WouldBlock), WhenLocked::Fail) => bail!("another process is using it"),
+        (Err(TryLockError::WouldBlock), WhenLocked::Wait) => {
+            tracing::info!("waiting for the previous pod to release the store");
+            file.lock()?;
+        }
+    }
+    Ok(file)
+}
+
+impl ToSql for Param<'_> {
+    fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
+        match self {
+            Self::Integer(number) => number.to_sql(column),
+            Self::Text(text) => text.as_deref().to_sql(column),
+        }
+    }
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        failed(error)
+    }
+}

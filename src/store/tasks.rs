@@ -1,0 +1,183 @@
+//! The `tasks` table.
+
+use futures::{future::try_join_all, try_join};
+use jiff::Timestamp;
+
+use super::{
+    CONVERSATION_BYTES_MAX, Cursor, Page, Result, StoreError, StoredTask, TaskFilter,
+    database::{Database, Param, Row, integer, json, maybe_text, text, time},
+    writer::Transaction,
+};
+use crate::{
+    a2a::{Task, TaskState},
+    conversation::Message,
+};
+
+/// A page ends with the task that takes it past this size.
+const PAGE_BYTES_MAX: usize = 8 << 20;
+/// A conversation belongs to whoever sent its first task.
+const CONVERSATIONS_CALLER: &str = "SELECT caller FROM tasks WHERE context_id = ?2 LIMIT 1";
+const IS_EXPIRED: &str = "changed_us < ?1 AND transcript IS NOT NULL
+    AND NOT EXISTS (SELECT 1 FROM pushes WHERE task_id = tasks.id AND due_us IS NOT NULL)";
+
+/// The checks are in the statement, as other operations' statements may come between two.
+pub(super) async fn insert(tx: &Transaction<'_>, stored: &StoredTask, request: Option<&str>) -> Result<()> {
+    let StoredTask { caller, task: task @ Task { id, context_id, status, .. } } = stored;
+    let insert = format!(
+        "INSERT INTO tasks (id, context_id, caller, state, changed_us, owner, request, task)
+         SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8 WHERE ?3 = coalesce(({CONVERSATIONS_CALLER}), ?3)
+         ON CONFLICT DO NOTHING"
+    );
+    let row = [
+        text(id),
+        text(context_id),
+        text(caller),
+        text(status.state.as_str()),
+        time(status.timestamp),
+        text(tx.owner),
+        maybe_text(request),
+        json(task),
+    ];
+    if tx.execute(&insert, &row).await? == 1 {
+        return Ok(());
+    }
+    check_conversation(tx, caller, context_id).await?;
+    // With no such task, it has just been rejected, and the request may be made again.
+    let first = requested(tx, request.unwrap_or_default()).await?;
+    Err(first.map_or_else(|| super::failed("the same request is being refused"), StoreError::Repeated))
+}
+
+pub(super) async fn requested(db: &Database, key: &str) -> Result<Option<String>> {
+    let row = db.row("SELECT id FROM tasks WHERE request = ?1", &[text(key)]).await?;
+    row.map(|row| row.text(0).map(String::from)).transpose()
+}
+
+pub(super) async fn check_owner(tx: &Transaction<'_>, id: &str) -> Result<()> {
+    let row =
+        tx.row("SELECT id FROM tasks WHERE id = ?1 AND owner = ?2", &[text(id), text(tx.owner)]).await?;
+    row.map(drop).ok_or(StoreError::NotOwner)
+}
+
+pub(super) async fn resume(tx: &Transaction<'_>, task: &Task, paused_at: Timestamp) -> Result<()> {
+    let update = "UPDATE tasks SET state = ?3, changed_us = ?4, owner = ?2, task = ?5,
+                      booked_calls = (SELECT count(*) FROM calls WHERE task_id = ?1)
+                  WHERE id = ?1 AND state = ?6 AND changed_us = ?7";
+    let row = [
+        text(&task.id),
+        text(tx.owner),
+        text(task.status.state.as_str()),
+        time(task.status.timestamp),
+        json(task),
+        text(TaskState::InputRequired.as_str()),
+        time(paused_at),
+    ];
+    (tx.execute(update, &row).await? == 1).then_some(()).ok_or(StoreError::NotOwner)
+}
+
+/// Only a task that is over has a transcript.
+pub(super) async fn release(tx: &Transaction<'_>, task: &Task, transcript: Option<&[Message]>) -> Result<()> {
+    let update = "UPDATE tasks SET state = ?3, changed_us = ?4, transcript = ?5, task = ?6,
+                      owner = NULL, signal = NULL, progress = NULL
+                  WHERE id = ?1 AND owner = ?2";
+    let row = [
+        text(&task.id),
+        text(tx.owner),
+        text(task.status.state.as_str()),
+        time(task.status.timestamp),
+        transcript.map_or(Param::Text(None), json),
+        json(task),
+    ];
+    if tx.execute(update, &row).await? != 1 {
+        return Err(StoreError::NotOwner);
+    }
+    // A rejected task spent nothing, so the same request may try again.
+    if task.status.state == TaskState::Rejected {
+        tx.execute("UPDATE tasks SET request = NULL WHERE id = ?1", &row[..1]).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn has_expired(db: &Database, before: Timestamp) -> Result<bool> {
+    Ok(db.row(&format!("SELECT id FROM tasks WHERE {IS_EXPIRED} LIMIT 1"), &[time(before)]).await?.is_some())
+}
+
+pub(super) async fn expire(tx: &Transaction<'_>, before: Timestamp, limit: usize) -> Result<usize> {
+    let select = format!("SELECT id FROM tasks WHERE {IS_EXPIRED} ORDER BY changed_us LIMIT ?2");
+    let rows = tx.rows(&select, &[time(before), integer(limit)]).await?;
+    let delete = async |row: &Row| {
+        let id = [text(row.text(0)?)];
+        try_join!(
+            tx.execute("DELETE FROM tasks WHERE id = ?1", &id),
+            tx.execute("DELETE FROM calls WHERE task_id = ?1", &id),
+            tx.execute("DELETE FROM pushes WHERE task_id = ?1", &id),
+        )
+    };
+    Ok(try_join_all(rows.iter().map(delete)).await?.len())
+}
+
+pub(super) async fn get(db: &Database, id: &str) -> Result<Option<StoredTask>> {
+    db.row("SELECT caller, task FROM tasks WHERE id = ?1", &[text(id)])
+        .await?
+        .as_ref()
+        .map(stored_task)
+        .transpose()
+}
+
+pub(super) async fn conversation(db: &Database, caller: &str, context_id: &str) -> Result<Vec<Message>> {
+    check_conversation(db, caller, context_id).await?;
+    let select =
+        "SELECT transcript FROM tasks WHERE context_id = ?1 AND caller || '' = ?2 AND transcript IS NOT NULL
+                  ORDER BY seq DESC";
+    let turns = db.rows_within(select, &[text(context_id), text(caller)], CONVERSATION_BYTES_MAX).await?;
+    let mut messages = Vec::new();
+    for turn in turns.into_iter().rev() {
+        messages.extend(turn.json::<Vec<Message>>(0)?);
+    }
+    Ok(messages)
+}
+
+pub(super) async fn list(
+    db: &Database,
+    filter: &TaskFilter,
+    cursor: Option<&Cursor>,
+    limit: usize,
+) -> Result<Page> {
+    // The expression keeps the planner on the conversation's index, which is far more selective.
+    let by_caller = if filter.context_id.is_some() { "caller || '' =" } else { "caller =" };
+    let tests = [
+        (by_caller, filter.caller.as_deref().map(text)),
+        ("context_id =", filter.context_id.as_deref().map(text)),
+        ("state =", filter.state.map(|state| text(state.as_str()))),
+        ("changed_us >=", filter.changed_since.map(time)),
+    ];
+    let (mut conditions, mut params) = (String::from("TRUE"), Vec::new());
+    for (test, param) in tests.into_iter().filter_map(|(test, param)| Some((test, param?))) {
+        params.push(param);
+        conditions += &format!(" AND {test} ?{}", params.len());
+    }
+    let total =
+        db.only_row(&format!("SELECT count(*) FROM tasks WHERE {conditions}"), &params).await?.integer(0)?;
+    if let Some((changed, id)) = cursor {
+        params.extend([time(*changed), text(id)]);
+        conditions += &format!(" AND (changed_us, id) < (?{}, ?{})", params.len() - 1, params.len());
+    }
+    params.push(integer(limit + 1));
+    let select = format!(
+        "SELECT task FROM tasks WHERE {conditions} ORDER BY changed_us DESC, id DESC LIMIT ?{}",
+        params.len()
+    );
+    let rows = db.rows_within(&select, &params, PAGE_BYTES_MAX).await?;
+    let has_more = rows.len() > limit || rows.iter().map(Row::bytes).sum::<usize>() >= PAGE_BYTES_MAX;
+    let tasks = rows.into_iter().take(limit).map(|row| row.json(0)).collect::<Result<_>>()?;
+    Ok(Page { tasks, has_more, total: total as u64 })
+}
+
+async fn check_conversation(db: &Database, caller: &str, context_id: &str) -> Result<()> {
+    let select = format!("SELECT 'foreign' WHERE ?1 != ({CONVERSATIONS_CALLER})");
+    let foreign = db.row(&select, &[text(caller), text(context_id)]).await?;
+    foreign.map_or(Ok(()), |_| Err(StoreError::ForeignConversation))
+}
+
+pub(super) fn stored_task(row: &Row) -> Result<StoredTask> {
+    Ok(StoredTask { caller: row.text(0)?.into(), task: row.json(1)? })
+}

@@ -1,0 +1,269 @@
+//! One suite for both databases.
+
+use std::sync::Arc;
+
+use cardinal::{
+    a2a::{PushConfig, Task, TaskState, TaskStatus},
+    accounting::{Bill, Call, Cap, Outcome, PeriodCaps, Plan, RecentTask, Reported, Tokens},
+    conversation::Message,
+    store::*,
+};
+use futures::future::join_all;
+use jiff::{SignedDuration, Timestamp};
+
+use crate::support::{eventually, postgres::Postgres, process::scratch_dir};
+
+/// Opens another handle on the same data.
+type Open<'a> = &'a dyn Fn() -> Store;
+
+macro_rules! suite {
+    ($($test:ident),* $(,)?) => {
+        mod on_sqlite {
+            use super::*;
+            $(#[tokio::test]
+            async fn $test() {
+                let dir = scratch_dir();
+                super::$test(&|| Store::sqlite(dir.path(), WhenLocked::Fail).unwrap()).await;
+            })*
+        }
+        mod on_postgres {
+            use super::*;
+            $(#[tokio::test]
+            #[ignore = "needs PostgreSQL; `make test` runs it"]
+            async fn $test() {
+                let database = Postgres::on("127.0.0.1").await;
+                super::$test(&|| postgres(database.url("team"))).await;
+            })*
+        }
+    };
+}
+
+suite![
+    concurrent_tasks_are_booked_once_and_keep_their_cap,
+    a_claim_is_refused_whole_if_it_repeats_or_intrudes,
+    a_pause_is_taken_up_once_with_its_checkpoint,
+    an_orphan_is_adopted_with_its_open_call,
+    tasks_are_listed_in_order_and_any_text_is_kept,
+    expiry_spares_the_books_and_what_is_owed,
+];
+
+fn postgres(url: String) -> Store {
+    let secrets = Box::new(move || Ok(PostgresSecrets { url: url.clone().into(), authorities: None }));
+    Store::postgres(PostgresSettings { secrets, schema: "suite".into(), adopted: None }).unwrap()
+}
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(1_800_000_000 + second).unwrap()
+}
+
+fn stored(id: &str, context: &str, caller: &str, state: TaskState, second: i64) -> StoredTask {
+    let status = TaskStatus { state, message: None, timestamp: at(second) };
+    StoredTask {
+        caller: caller.into(),
+        task: Task { id: id.into(), context_id: context.into(), status, ..Task::default() },
+    }
+}
+
+fn working(id: &str) -> StoredTask {
+    stored(id, id, "ann", TaskState::Working, 0)
+}
+
+fn step(id: &str) -> Step {
+    Step { task_id: id.into(), claim: None, push: None, checkpoint: None, settled: None, plan: None }
+}
+
+fn claim(task: StoredTask, request: Option<&str>) -> Step {
+    Step { claim: Some(Claim::New(task.clone(), request.map(String::from))), ..step(&task.task.id) }
+}
+
+/// A call of 100 tokens in and 20 out, under a day's cap.
+fn plan(cap: u64) -> Option<Plan> {
+    Some(Plan {
+        number: 0,
+        model: "m".into(),
+        input_tokens: 100,
+        max_tokens: 20,
+        pricing: None,
+        task_rooms: Vec::new(),
+        periods: PeriodCaps { per_day: Cap { tokens: Some(cap), cost: None }, ..PeriodCaps::default() },
+        budgets: Arc::default(),
+        is_patient: true,
+        attribution: Arc::default(),
+        now: Timestamp::now(),
+    })
+}
+
+fn said(text: &str) -> Vec<Message> {
+    vec![Message::User { text: text.into(), files: Vec::new() }]
+}
+
+fn over(mut stored: StoredTask, calls: Vec<Call>, text: &str) -> Arc<Ending> {
+    stored.task.status.state = TaskState::Completed;
+    let (id, ended_at) = (stored.task.id.clone(), stored.task.status.timestamp);
+    let summary =
+        RecentTask { id, state: Outcome::Completed, total_tokens: 0, unreported_calls: None, ended_at };
+    Arc::new(Ending { stored, calls, sequel: Sequel::Over { transcript: said(text), summary } })
+}
+
+async fn complete(store: &Store, task: StoredTask, text: &str) {
+    store.advance(claim(task.clone(), None).into()).await.unwrap();
+    store.end(over(task, Vec::new(), text)).await.unwrap();
+}
+
+async fn concurrent_tasks_are_booked_once_and_keep_their_cap(open: Open<'_>) {
+    let store = open();
+    let begin = async |id: String| {
+        let reserved = store.advance(Step { plan: plan(30 * 120), ..claim(working(&id), None) }.into()).await;
+        (id, reserved.unwrap().unwrap().ok())
+    };
+    let begun = join_all((0..100).map(|number| begin(number.to_string()))).await;
+    let end = async |(id, reservation): (String, Option<cardinal::accounting::Reservation>)| {
+        let mut calls: Vec<_> = reservation.into_iter().map(|it| it.call).collect();
+        calls
+            .iter_mut()
+            .for_each(|call| call.settle(Bill::Due(Reported::of(Tokens::of(100, 10, 0), true)), None, None));
+        let ending = over(working(&id), calls, "");
+        let (first, second) = tokio::join!(store.end(ending.clone()), store.end(ending));
+        assert!(first.is_ok() && matches!(second, Err(StoreError::NotOwner)));
+    };
+    join_all(begun.into_iter().map(end)).await;
+    let id = store.id();
+    drop(store);
+
+    let store = open();
+    let books = store.statement(Some(Default::default())).await.unwrap();
+    assert_eq!((&*books.store_id, books.totals.tasks.completed), (&*id, 100));
+    let day = books.daily[0].day;
+    let by_caller = store.spend_by_caller(day, day).await.unwrap();
+    let spends = [
+        &books.totals.usage.spend,
+        &books.opening.totals.usage.spend,
+        &books.daily[0].spend,
+        &by_caller[0].spend,
+    ];
+    assert_eq!(spends.map(|spend| spend.tokens.total_tokens), [30 * 110; 4]);
+    let meter = store.charges().await.unwrap().own.day.unwrap();
+    assert_eq!((meter.spent.tokens, meter.held.tokens), (30 * 110, 0));
+    let heard = [(books.store_id, books.daily[0].revision)].into();
+    assert_eq!(store.statement(Some(heard)).await.unwrap().daily, []);
+}
+
+async fn a_claim_is_refused_whole_if_it_repeats_or_intrudes(open: Open<'_>) {
+    let store = open();
+    let send = |id, context, caller, request| {
+        store.advance(
+            Step { plan: plan(1000), ..claim(stored(id, context, caller, TaskState::Working, 0), request) }
+                .into(),
+        )
+    };
+    store.renew_lease().await.unwrap();
+    send("warm", "other", "ann", None).await.unwrap();
+    let (first, repeat, intruder) = tokio::join!(
+        send("1", "talk", "ann", Some("key")),
+        send("2", "talk", "ann", Some("key")),
+        send("3", "talk", "bob", None)
+    );
+    assert!(first.is_ok() && matches!(repeat, Err(StoreError::Repeated(id)) if id == "1"));
+    assert!(matches!(intruder, Err(StoreError::ForeignConversation)));
+    assert!(matches!(store.conversation("bob", "talk").await, Err(StoreError::ForeignConversation)));
+    assert_eq!(store.tasks(TaskFilter::default(), None, 10).await.unwrap().total, 2);
+    assert_eq!(store.charges().await.unwrap().own.day.unwrap().held.tokens, 240);
+}
+
+async fn a_pause_is_taken_up_once_with_its_checkpoint(open: Open<'_>) {
+    let store = open();
+    let checkpoint = |work: &str| Checkpoint { work: work.into(), messages: said(work) };
+    store
+        .advance(Step { checkpoint: Some(checkpoint("one")), ..claim(working("1"), None) }.into())
+        .await
+        .unwrap();
+    let paused = stored("1", "1", "ann", TaskState::InputRequired, 5);
+    let sequel = Sequel::Paused(checkpoint("two"));
+    store.end(Ending { stored: paused, calls: Vec::new(), sequel }.into()).await.unwrap();
+    assert!(matches!(store.advance(step("1").into()).await, Err(StoreError::NotOwner)));
+
+    let saved = store.saved("1").await.unwrap().unwrap();
+    assert_eq!((saved.work.as_deref(), saved.messages), (Some("two"), [said("one"), said("two")].concat()));
+    let resume = |second| {
+        store.advance(Step { claim: Some(Claim::Paused(working("1"), at(second))), ..step("1") }.into())
+    };
+    assert!(matches!(resume(4).await, Err(StoreError::NotOwner)));
+    assert_eq!(join_all((0..5).map(|_| resume(5))).await.iter().flatten().count(), 1);
+    store.end(over(working("1"), Vec::new(), "done")).await.unwrap();
+    assert!(store.saved("1").await.unwrap().unwrap().work.is_none());
+}
+
+async fn an_orphan_is_adopted_with_its_open_call(open: Open<'_>) {
+    let first = open();
+    first.advance(Step { plan: plan(1000), ..claim(working("1"), None) }.into()).await.unwrap();
+    assert!(first.adopt_orphans().await.unwrap().is_empty());
+    drop(first);
+    let second = open();
+    assert!(matches!(second.end(over(working("1"), Vec::new(), "")).await, Err(StoreError::NotOwner)));
+    let orphan = eventually("the orphan", async || second.adopt_orphans().await.unwrap().pop()).await;
+    second.end(over(orphan.stored, orphan.calls, "")).await.unwrap();
+    let books = second.statement(None).await.unwrap();
+    assert_eq!(
+        (books.totals.usage.spend.unreported_calls, books.charged.day.unwrap().spent.tokens),
+        (1, 120)
+    );
+}
+
+async fn tasks_are_listed_in_order_and_any_text_is_kept(open: Open<'_>) {
+    let (store, odd) = (open(), "'; DROP TABLE tasks; -- ?1 $1 \0 \u{1f426}");
+    for (number, id) in ["b", "B", "a", "_", "c"].into_iter().enumerate() {
+        let (context, caller) = if id == "c" { ("other", "bob") } else { (odd, "ann") };
+        complete(
+            &store,
+            stored(id, context, caller, TaskState::Working, number as i64 / 4),
+            &format!("{id}{odd}"),
+        )
+        .await;
+    }
+    let turns: Vec<_> = ["b", "B", "a", "_"].iter().flat_map(|id| said(&format!("{id}{odd}"))).collect();
+    assert_eq!(store.conversation("ann", odd).await.unwrap(), turns);
+    assert!(store.task(odd).await.unwrap().is_none());
+
+    let ids = async |filter: TaskFilter, cursor, limit| {
+        let page = store.tasks(filter, cursor, limit).await.unwrap();
+        (page.tasks.iter().map(|task| &*task.id).collect::<String>(), page.has_more, page.total)
+    };
+    let all = TaskFilter::default;
+    assert_eq!(ids(all(), None, 3).await, ("cba".into(), true, 5));
+    assert_eq!(ids(all(), Some((at(0), "a".into())), 2).await, ("_B".into(), false, 5));
+    let hers = TaskFilter { caller: Some("ann".into()), context_id: Some(odd.into()), ..all() };
+    assert_eq!(ids(hers, None, 9).await, ("ba_B".into(), false, 4));
+    let late = TaskFilter { state: Some(TaskState::Completed), changed_since: Some(at(1)), ..all() };
+    assert_eq!(ids(late, None, 9).await, ("c".into(), false, 1));
+}
+
+async fn expiry_spares_the_books_and_what_is_owed(open: Open<'_>) {
+    let store = open();
+    let target = |id: usize| PushTarget {
+        config: PushConfig { task_id: "owing".into(), id: id.to_string(), ..PushConfig::default() },
+        is_v03: false,
+    };
+    complete(&store, working("old"), "").await;
+    complete(&store, working("owing"), "").await;
+    store.advance(claim(working("running"), None).into()).await.unwrap();
+    for id in 0..PUSH_TARGETS_MAX {
+        store.put_push(target(id)).await.unwrap();
+    }
+    assert!(matches!(store.put_push(target(99)).await, Err(StoreError::TooManyPushTargets)));
+    assert_eq!(store.expire(at(9), 10).await.unwrap(), 1);
+
+    let until = at(0) + SignedDuration::from_secs(20);
+    let due = store.take_due_pushes(at(0), until, 99).await.unwrap();
+    assert_eq!(
+        (due.len(), store.take_due_pushes(at(0), until, 99).await.unwrap().len()),
+        (PUSH_TARGETS_MAX, 0)
+    );
+    for due in due {
+        store.finish_push(due, None).await.unwrap();
+    }
+    assert_eq!(store.expire(at(9), 10).await.unwrap(), 1);
+    assert!(
+        store.pushes("owing").await.unwrap().is_empty() && store.task("running").await.unwrap().is_some()
+    );
+    assert_eq!(store.statement(None).await.unwrap().totals.tasks.completed, 2);
+}
