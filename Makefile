@@ -8,7 +8,7 @@ ARCHIVE := $(TARGET)/cardinal-image.tar
 in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(ARCHIVE)']"
 
 .NOTPARALLEL:
-.PHONY: help demo demo-down test lint bench conformance image generate tools can-host
+.PHONY: help demo demo-down test audit lint bench conformance image generate tools can-host
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 18
@@ -21,8 +21,14 @@ demo-down: ## Remove the demo's cluster
 
 test: can-host lint image ## Run the linters and every test, the cluster's included
 	@scripts/install-tools --tests
+	@scripts/earlier-release
 	cargo test --locked
-	cargo test --locked --test system $(call in_cluster,test) -- --ignored --test-threads 4 $(ONLY)
+	cargo test --locked --test system $(call in_cluster,test) -- --ignored --test-threads 4 --skip disruptive $(ONLY)
+	cargo test --locked --test system $(call in_cluster,test) -- --ignored --test-threads 1 --nocapture $(or $(ONLY:%=disruptive::%),disruptive)
+
+audit: can-host tools image ## Run 100,000 tasks through 200 faults, and compare the books with the bill
+	AUDIT_TASKS=$(or $(TASKS),100000) AUDIT_FAULTS=$(or $(FAULTS),200) AUDIT_SEED=$(or $(SEED),1) \
+		cargo test --locked --release --test system $(call in_cluster,audit) -- --ignored --nocapture disruptive::audit
 
 lint: tools ## Run the linters
 	scripts/lint

@@ -3,11 +3,7 @@ use std::io::{IsTerminal, Write};
 use anyhow::{Context, bail};
 
 use super::{
-    connect::{ClusterArgs, Connection},
-    printable,
-    process::StopSignals,
-    prompt::Prompt,
-    transcript,
+    cluster::ClusterArgs, connect::Connection, printable, process::StopSignals, prompt::Prompt, transcript,
 };
 use crate::a2a::{self, Event, Message, Part, Role, SendRequest, StatusUpdate, TaskState, hitl};
 
@@ -23,6 +19,9 @@ pub struct Args {
     /// Show how a task ended, or answer its pause, from the terminal or standard input
     #[arg(long, value_name = "ID", conflicts_with_all = ["text", "conversation"])]
     task: Option<String>,
+    /// Call as this ServiceAccount, instead of as the agent's administrator
+    #[arg(long, value_name = "[NAMESPACE/]NAME")]
+    service_account: Option<String>,
     #[command(flatten)]
     cluster: ClusterArgs,
 }
@@ -34,7 +33,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         true => std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?,
         false => args.text.join(" "),
     };
-    let connection = Connection::open(&args.agent, args.cluster).await?;
+    let connection = Connection::open(&args.agent, &args.cluster, args.service_account.as_deref()).await?;
+    connection.borrowed_identity().inspect(|identity| eprintln!("[calling as {}]", printable(identity)));
     let context_id = args.conversation.unwrap_or_default();
     let mut chat = Chat { connection, context_id, signals: StopSignals::listen()?, prompt: Prompt::new()? };
     if let Some(id) = args.task {

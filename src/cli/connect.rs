@@ -1,17 +1,15 @@
 //! Reaches an agent from outside the cluster: finds its pod, forwards a port and gets tokens.
 
-use std::{net::Ipv4Addr, path::PathBuf};
+use std::net::Ipv4Addr;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client, Config, ResourceExt,
-    api::ListParams,
-    config::{KubeConfigOptions, Kubeconfig},
-    core::Selector,
-};
+use kube::{Api, Client, ResourceExt, api::ListParams, core::Selector};
+use serde::de::DeserializeOwned;
 use tokio::net::{TcpListener, TcpStream};
+use tokio_util::task::AbortOnDropHandle;
 
+use super::cluster::{Cluster, ClusterArgs, plain};
 use crate::{
     a2a::CARD_PATH,
     api::Agent,
@@ -21,22 +19,6 @@ use crate::{
     http::{self, Trust},
     tools::a2a_client::A2aClient,
 };
-
-#[derive(clap::Args)]
-pub struct ClusterArgs {
-    /// The Agent's namespace; by default the kubeconfig's
-    #[arg(short, long)]
-    namespace: Option<String>,
-    /// The kubeconfig context to use
-    #[arg(long)]
-    context: Option<String>,
-    /// The kubeconfig file to use
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// Call as this ServiceAccount, instead of as the agent's administrator
-    #[arg(long, value_name = "[NAMESPACE/]NAME")]
-    service_account: Option<String>,
-}
 
 /// A way to an agent.
 pub struct Connection {
@@ -49,41 +31,56 @@ struct Identity {
     namespace: String,
     account: String,
     audience: String,
+    _forwarder: AbortOnDropHandle<()>,
 }
 
 impl Connection {
     /// `target` is an Agent's name, or a URL such as `cardinal run` prints.
-    pub async fn open(target: &str, args: ClusterArgs) -> anyhow::Result<Self> {
+    pub async fn open(target: &str, args: &ClusterArgs, account: Option<&str>) -> anyhow::Result<Self> {
         if target.contains("://") {
             return Ok(Self { url: target.trim_end_matches(CARD_PATH).into(), identity: None });
         }
-        // As kubectl takes it: agent/NAME.
-        let target = target.rsplit('/').next().unwrap_or(target);
-        let client = args
-            .client()
-            .await
-            .context("cannot use the kubeconfig; to talk to `cardinal run`, pass its URL")?;
-        let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().into());
-        let agent =
-            Api::<Agent>::namespaced(client.clone(), &namespace).get_opt(target).await.map_err(plain)?;
-        let agent =
-            agent.with_context(|| format!("there is no Agent \"{target}\" in namespace {namespace}"))?;
-        let url = forward(Api::namespaced(client.clone(), &namespace), &agent).await?;
+        let cluster = args.connect().await.context("to talk to `cardinal run`, pass its URL")?;
+        Self::to(&cluster, &cluster.agent(&cluster.namespace, target).await?, account).await
+    }
 
-        let (audience, account) = match args.service_account {
-            Some(account) => (Audience::Call, account),
-            None => (Audience::Admin, agent.service_account_name()),
+    /// As `account`, which is `[NAMESPACE/]NAME`, or else as the agent's administrator.
+    pub async fn to(cluster: &Cluster, agent: &Agent, account: Option<&str>) -> anyhow::Result<Self> {
+        let (client, namespace, own) =
+            (cluster.client.clone(), agent.namespace_name(), agent.service_account_name());
+        let (url, forwarder) = forward(Api::namespaced(client.clone(), namespace), agent).await?;
+        let (audience, account) =
+            account.map_or((Audience::Admin, &*own), |account| (Audience::Call, account));
+        let audience = audience.of(namespace, &agent.name_any());
+        let (namespace, account) = account.split_once('/').unwrap_or((namespace, account));
+        let identity = Identity {
+            client,
+            namespace: namespace.into(),
+            account: account.into(),
+            audience,
+            _forwarder: forwarder,
         };
-        let audience = audience.of(&namespace, target);
-        let (namespace, account) = account.split_once('/').unwrap_or((&namespace, &account));
-        let identity = Identity { client, namespace: namespace.into(), account: account.into(), audience };
         Ok(Self { url, identity: Some(identity) })
+    }
+
+    /// Whose identity is borrowed, if anyone's.
+    pub fn borrowed_identity(&self) -> Option<String> {
+        let Identity { namespace, account, audience, .. } = self.identity.as_ref()?;
+        let role = if audience.ends_with("/admin") { ", the agent's administrator" } else { "" };
+        Some(format!("ServiceAccount {namespace}/{account}{role}"))
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        let A2aClient { http, url, token, .. } = self.client().await?;
+        let request = token.iter().fold(http.get(url + path), |request, token| request.bearer_auth(token));
+        let response = request.send().await.and_then(reqwest::Response::error_for_status);
+        Ok(response.map_err(reqwest::Error::without_url)?.json().await?)
     }
 
     /// A client with a fresh token.
     pub async fn client(&self) -> anyhow::Result<A2aClient> {
         let url = self.url.clone();
-        let Some(Identity { client, namespace, account, audience }) = &self.identity else {
+        let Some(Identity { client, namespace, account, audience, .. }) = &self.identity else {
             let http = http::client(&url, Trust::for_url(&url, None), Default::default())?;
             return Ok(A2aClient {
                 http,
@@ -105,26 +102,14 @@ impl Connection {
     }
 }
 
-impl ClusterArgs {
-    async fn client(&self) -> anyhow::Result<Client> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        let config = match (&self.kubeconfig, &self.context) {
-            (Some(file), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
-            (None, Some(_)) => Config::from_kubeconfig(&options).await?,
-            (None, None) => Config::infer().await.map_err(|_| anyhow!("none was found"))?,
-        };
-        Ok(config.try_into()?)
-    }
-}
-
-/// Returns a loopback URL that leads to the agent's pod for as long as this process lives.
-async fn forward(pods: Api<Pod>, agent: &Agent) -> anyhow::Result<String> {
+/// Returns a loopback URL that leads to the agent's pod for as long as the handle is kept.
+async fn forward(pods: Api<Pod>, agent: &Agent) -> anyhow::Result<(String, AbortOnDropHandle<()>)> {
     // Found now for a clear error, and again for each connection, as the pod may be replaced.
     ready_pod(&pods, agent).await?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let url = format!("http://{}", listener.local_addr()?);
     let agent = agent.clone();
-    tokio::spawn(async move {
+    let forwarder = tokio::spawn(async move {
         while let Ok((mut socket, _)) = listener.accept().await {
             let (pods, agent) = (pods.clone(), agent.clone());
             tokio::spawn(async move {
@@ -137,7 +122,7 @@ async fn forward(pods: Api<Pod>, agent: &Agent) -> anyhow::Result<String> {
             });
         }
     });
-    Ok(url)
+    Ok((url, AbortOnDropHandle::new(forwarder)))
 }
 
 async fn relay(socket: &mut TcpStream, pods: &Api<Pod>, agent: &Agent) -> anyhow::Result<()> {
@@ -169,12 +154,4 @@ async fn ready_pod(pods: &Api<Pod>, agent: &Agent) -> anyhow::Result<String> {
         agent.name_any(),
         ready.map_or("try again soon", |it| &it.message)
     )
-}
-
-/// The API server's own sentence, without the structure around it.
-fn plain(error: kube::Error) -> anyhow::Error {
-    match error {
-        kube::Error::Api(status) => anyhow!(status.message),
-        other => anyhow!("cannot reach the cluster: {}", http::root_cause(&other)),
-    }
 }

@@ -2,15 +2,19 @@
 
 mod card;
 mod chat;
+mod cluster;
 mod compile;
 mod connect;
 mod controller;
 mod files;
 mod process;
+mod progress;
 mod prompt;
 mod run;
 mod serve;
+mod table;
 mod transcript;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -28,6 +32,8 @@ struct Cli {
 enum Command {
     /// Talk to an agent, and see what the answer cost
     Chat(chat::Args),
+    /// Report what agents have spent
+    Usage(usage::Args),
     /// Serve the Agents in some manifests on this machine, with no cluster
     Run(run::Args),
     /// Check manifests, and print the objects that the controller would apply
@@ -43,6 +49,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Chat(args) => process::block_on(chat::run(args)),
+        Command::Usage(args) => process::block_on(usage::run(args)),
         Command::Run(args) => process::block_on(run::run(args)),
         Command::Compile(args) => compile::run(args),
         Command::Card(args) => card::run(args),

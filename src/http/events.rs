@@ -12,7 +12,7 @@ use aws_smithy_eventstream::frame::{DecodedFrame, MessageFrameDecoder};
 use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::Response;
-use sse_stream::SseByteStream;
+use sse_stream::{Sse, SseByteStream};
 
 use super::{
     memory::{self, Need},
@@ -48,11 +48,68 @@ type Result<T> = std::result::Result<T, EventError>;
 
 pub struct Events {
     stream: BoxStream<'static, Result<String>>,
-    bytes_since_event: Arc<AtomicUsize>,
+}
+
+/// Counts the bytes of the event that is being read.
+#[derive(Clone, Default)]
+struct Gauge(Arc<AtomicUsize>);
+
+impl Gauge {
+    fn chunks(
+        &self,
+        response: Response,
+        idle_timeout: Duration,
+        event_bytes_max: usize,
+    ) -> impl Stream<Item = Result<Bytes>> + Send + use<> {
+        futures::stream::try_unfold(
+            (response, self.clone(), 0),
+            move |(mut response, gauge, total)| async move {
+                let pending = gauge.0.load(Relaxed);
+                if pending > event_bytes_max {
+                    return Err(EventError::TooLarge(event_bytes_max));
+                }
+                if total > UNWEIGHED_BYTES && !Need::RunningWork.has_room(pending) {
+                    return Err(EventError::NoRoom);
+                }
+                let chunk = tokio::time::timeout(idle_timeout, response.chunk())
+                    .await
+                    .map_err(|_| EventError::Silent(idle_timeout))?
+                    .map_err(|error| EventError::Broken(root_cause(&error)))?;
+                let length = chunk.as_ref().map_or(0, Bytes::len);
+                gauge.0.fetch_add(length, Relaxed);
+                Ok(chunk.map(|chunk| (chunk, (response, gauge, total + length))))
+            },
+        )
+    }
+
+    fn weigh(&self, event: &[u8]) -> Result<()> {
+        self.0.store(0, Relaxed);
+        memory::may_parse(event).then_some(()).ok_or(EventError::NoRoom)
+    }
+}
+
+/// Comments count as signs of life.
+pub fn server_sent(
+    response: Response,
+    idle_timeout: Duration,
+    event_bytes_max: usize,
+) -> impl Stream<Item = Result<Sse>> + Send {
+    let gauge = Gauge::default();
+    SseByteStream::new(gauge.chunks(response, idle_timeout, event_bytes_max)).map(move |event| {
+        let event = event.map_err(from_sse)?;
+        gauge.weigh(event.data.as_deref().unwrap_or_default().as_bytes()).map(|()| event)
+    })
+}
+
+/// A body that is one JSON document. The caller limits the time.
+pub async fn whole_body(response: Response, bytes_max: usize) -> Result<Vec<u8>> {
+    let gauge = Gauge::default();
+    let body: Vec<u8> =
+        gauge.chunks(response, Duration::MAX, bytes_max).map_ok(Vec::from).try_concat().await?;
+    gauge.weigh(&body).map(|()| body)
 }
 
 impl Events {
-    /// Server-sent events. Comments count as signs of life.
     pub fn new(response: Response, idle_timeout: Duration, event_bytes_max: usize) -> Self {
         Self::framed(response, Framing::ServerSent, idle_timeout, event_bytes_max)
     }
@@ -63,34 +120,20 @@ impl Events {
         idle_timeout: Duration,
         event_bytes_max: usize,
     ) -> Self {
-        let bytes_since_event = Arc::new(AtomicUsize::new(0));
-        let chunks = futures::stream::try_unfold(
-            (response, bytes_since_event.clone(), 0),
-            move |(mut response, counter, total)| async move {
-                if counter.load(Relaxed) > event_bytes_max {
-                    return Err(EventError::TooLarge(event_bytes_max));
-                }
-                if total > UNWEIGHED_BYTES && !Need::RunningWork.has_room(counter.load(Relaxed)) {
-                    return Err(EventError::NoRoom);
-                }
-                let chunk = tokio::time::timeout(idle_timeout, response.chunk())
-                    .await
-                    .map_err(|_| EventError::Silent(idle_timeout))?
-                    .map_err(|error| EventError::Broken(root_cause(&error)))?;
-                let length = chunk.as_ref().map_or(0, Bytes::len);
-                counter.fetch_add(length, Relaxed);
-                Ok(chunk.map(|chunk| (chunk, (response, counter, total + length))))
-            },
-        );
-        let stream = match framing {
-            Framing::ServerSent => SseByteStream::new(chunks)
-                .map_ok(|event| event.data.unwrap_or_default())
-                .map_err(from_sse)
-                .boxed(),
-            Framing::Lines => split(chunks, line_reader()).boxed(),
-            Framing::Aws => split(chunks, frame_reader()).boxed(),
+        if framing == Framing::ServerSent {
+            let events = server_sent(response, idle_timeout, event_bytes_max);
+            return Self { stream: events.map_ok(|event| event.data.unwrap_or_default()).boxed() };
+        }
+        let gauge = Gauge::default();
+        let chunks = gauge.chunks(response, idle_timeout, event_bytes_max);
+        let weighed = move |event: Result<String>| {
+            event.and_then(|event| gauge.weigh(event.as_bytes()).map(|()| event))
         };
-        Self { stream, bytes_since_event }
+        let stream = match framing {
+            Framing::Lines => split(chunks, line_reader()).map(weighed).boxed(),
+            _ => split(chunks, frame_reader()).map(weighed).boxed(),
+        };
+        Self { stream }
     }
 
     /// Awaits the end of a body whose last event has been read, so that its connection is used again.
@@ -101,10 +144,6 @@ impl Events {
     /// `None` is the body's orderly end. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<String>> {
         while let Some(data) = self.stream.try_next().await? {
-            self.bytes_since_event.store(0, Relaxed);
-            if !memory::may_parse(data.as_bytes()) {
-                return Err(EventError::NoRoom);
-            }
             if !data.trim().is_empty() {
                 return Ok(Some(data));
             }

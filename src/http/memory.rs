@@ -99,5 +99,5 @@ pub fn protobuf_weight(message: &[u8]) -> usize {
 
 /// Whether a reply that is being worked on may be parsed.
 pub fn may_parse(reply: &[u8]) -> bool {
-    reply.len() < SMALL_BYTES || Need::RunningWork.has_room(3 * json_weight(reply))
+    reply.len() < SMALL_BYTES || Need::RunningWork.has_room(4 * json_weight(reply))
 }

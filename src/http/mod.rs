@@ -8,7 +8,7 @@ pub mod retry;
 use std::time::Duration;
 
 pub use credentials::{Credentials, SecretKeys, Secrets};
-pub use events::{EventError, Events, Framing};
+pub use events::{EventError, Events, Framing, server_sent, whole_body};
 use reqwest::{Certificate, Client, ClientBuilder, Response, Url, header::HeaderMap, redirect::Policy};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,7 +72,6 @@ fn builder(trust: Trust) -> anyhow::Result<ClientBuilder> {
 pub async fn body_start(mut response: Response, bytes_max: usize) -> Vec<u8> {
     let mut body = Vec::new();
     while body.len() < bytes_max
-        && (body.len() < memory::SMALL_BYTES || memory::Need::RunningWork.has_room(body.len()))
         && let Ok(Some(chunk)) = response.chunk().await
     {
         body.extend_from_slice(&chunk);

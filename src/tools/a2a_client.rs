@@ -94,7 +94,7 @@ impl A2aClient {
             .unwrap_or_else(|_| Err(silent()))?;
         let media_type = response.headers().get(CONTENT_TYPE);
         if !media_type.is_some_and(|name| name.as_bytes().starts_with(b"text/event-stream")) {
-            let (status, body) = read(response).await;
+            let (status, body) = read(response).await?;
             result::<Value>(status, &body)?;
             return Err(CallError::Broken("the agent did not answer with a stream".into()));
         }
@@ -110,7 +110,7 @@ impl A2aClient {
     }
 
     async fn exchange(&self, method: &str, params: &impl Serialize) -> Result<(u16, Vec<u8>)> {
-        let exchange = async { Ok(read(self.post(method, params).await?).await) };
+        let exchange = async { read(self.post(method, params).await?).await };
         tokio::time::timeout(REPLY_TIMEOUT, exchange).await.unwrap_or_else(|_| Err(silent()))
     }
 
@@ -144,8 +144,10 @@ fn silent() -> CallError {
     CallError::Broken("the agent does not answer".into())
 }
 
-async fn read(response: reqwest::Response) -> (u16, Vec<u8>) {
-    (response.status().as_u16(), http::body_start(response, REPLY_BYTES_MAX).await)
+async fn read(response: reqwest::Response) -> Result<(u16, Vec<u8>)> {
+    let status = response.status().as_u16();
+    let body = http::whole_body(response, REPLY_BYTES_MAX).await;
+    Ok((status, body.map_err(|error| CallError::Broken(error.to_string()))?))
 }
 
 fn event(version: Version, status: u16, bytes: &[u8]) -> Result<Event> {
@@ -161,9 +163,6 @@ fn upgraded<T: DeserializeOwned>(value: Value) -> Result<T> {
 }
 
 fn result<T: DeserializeOwned>(status: u16, bytes: &[u8]) -> Result<T> {
-    if !http::memory::may_parse(bytes) {
-        return Err(CallError::Broken(http::EventError::NoRoom.to_string()));
-    }
     match serde_json::from_slice::<Response<T>>(bytes) {
         Ok(Response { result: Some(result), error: None }) => Ok(result),
         // A proxy's 503 says nothing of what the agent did, but the agent's own does.

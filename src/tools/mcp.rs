@@ -23,7 +23,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Changes, PATIENCE, brief};
+use super::{Changes, PATIENCE, brief, mcp_transport::Transport};
 use crate::{
     api,
     bundle::{McpServer, Problem, ProblemKind},
@@ -35,7 +35,6 @@ use crate::{
 const CONTACT_TIMEOUT: Duration = Duration::from_secs(15);
 const RELIST_INTERVAL: Duration = Duration::from_secs(30);
 const RELIST_INTERVAL_MIN: Duration = Duration::from_millis(250);
-const REPLY_BYTES_MAX: usize = 16 << 20;
 const TOOL_PAGES_MAX: usize = 100;
 const CALLS_AT_ONCE_MAX: usize = 1024;
 
@@ -262,9 +261,7 @@ impl Keeper {
 
     async fn connect(&self) -> anyhow::Result<Session> {
         let mut config = StreamableHttpClientTransportConfig::with_uri(self.url.as_str())
-            .max_concurrent_requests(CALLS_AT_ONCE_MAX)
-            .max_sse_event_size(REPLY_BYTES_MAX)
-            .max_json_response_size(REPLY_BYTES_MAX);
+            .max_concurrent_requests(CALLS_AT_ONCE_MAX);
         let mut reconnects = ExponentialBackoff::default();
         reconnects.max_times = Some(2);
         config.retry_config = Arc::new(reconnects);
@@ -272,7 +269,7 @@ impl Keeper {
             preferred_versions: vec![ProtocolVersion::LATEST],
             legacy_version: Some(ProtocolVersion::LATEST_WITH_INITIALIZE),
         };
-        let transport = StreamableHttpClientTransport::with_client(self.http.clone(), config);
+        let transport = StreamableHttpClientTransport::with_client(Transport(self.http.clone()), config);
         let session =
             serve_client_with_lifecycle(Handler(self.recheck.clone()), transport, lifecycle).await?;
         // The cache would serve a dead server's tools as if it had answered.

@@ -5,6 +5,7 @@ pub mod ask;
 mod delegate;
 mod errand;
 mod mcp;
+mod mcp_transport;
 mod offer;
 
 use std::{

@@ -8,7 +8,7 @@ use super::CONTROLLER;
 use crate::support::{
     REASON, agent,
     client::{last_update, message, state},
-    cluster::Namespace,
+    cluster::{Namespace, kill_container},
     eventually,
     process::{execute, stdout},
     provider::{Gate, Reply},
@@ -37,7 +37,7 @@ async fn status_is_written_sparingly_under_load_and_never_when_idle_or_after_a_r
     );
     let writes = namespace.controller_writes();
     assert!(
-        (writes.len() - before) as u64 <= started.elapsed().as_secs() / 5 + 1,
+        (writes.len() - before) as u64 <= 2 * (started.elapsed().as_secs() / 5 + 1),
         "{:#?}",
         &writes[before..]
     );
@@ -54,7 +54,7 @@ async fn status_is_written_sparingly_under_load_and_never_when_idle_or_after_a_r
     assert_eq!(namespace.controller_writes()[writes.len()..], [] as [serde_json::Value; 0]);
     client.send("Hi").await;
     namespace.usage_after("helper", tasks + 1).await;
-    assert_eq!(namespace.controller_writes().len(), writes.len() + 1);
+    assert_eq!(namespace.controller_writes().len(), writes.len() + 2, "the record, and the status");
 }
 
 #[tokio::test]
@@ -108,17 +108,7 @@ async fn a_killed_pods_task_fails_with_its_call_counted() {
     namespace.provider.script([Reply::held(&Gate::new())]);
     let (id, _stream) = client.begin().await;
 
-    let pod = namespace.pod("helper").await;
-    let container = pod["status"]["containerStatuses"][0]["containerID"]
-        .as_str()
-        .unwrap()
-        .trim_start_matches("containerd://");
-    assert!(
-        execute("ctr", &["-n", "k8s.io", "tasks", "kill", "--signal", "KILL", container], "")
-            .await
-            .status
-            .success()
-    );
+    assert!(kill_container(&namespace.pod("helper").await, "KILL").await);
     let usage = namespace.usage_after("helper", 2).await;
     assert_eq!([&usage["totalTokens"], &usage["unreportedCalls"], &usage["tasks"]["failed"]], [110, 1, 1]);
     assert_eq!(namespace.client("helper").await.task(&id).await["metadata"][REASON], "Interrupted");

@@ -67,7 +67,7 @@ async fn children_are_repaired_and_pruned_and_inherit_no_tracking_labels() {
     namespace.ready("helper").await;
     assert!(
         !namespace
-            .kubectl("get deployments,pods,services,configmaps,serviceaccounts,pvc -o yaml")
+            .kubectl("get deployments,pods,services,configmaps,serviceaccounts,pvc -o jsonpath={..metadata}")
             .await
             .contains("tracked")
     );

@@ -1,9 +1,14 @@
 //! The chart and the image on real pods. Each test has a namespace of its own.
 
 mod books;
+mod budgets;
 mod conditions;
+mod fleet;
 mod gitops;
+mod hostile;
 mod journey;
+mod limits;
+mod solo;
 mod teams;
 
 /// Restarting the controller would disturb the tests that count its writes.

@@ -136,9 +136,13 @@ impl Client {
     }
 
     pub async fn open(&self, method: &str, params: Value) -> Stream {
+        self.try_open(method, params).await.expect("the reply is not a stream")
+    }
+
+    pub async fn try_open(&self, method: &str, params: Value) -> Option<Stream> {
         let response = self.request(method, params).send().await.unwrap();
-        assert_eq!(response.headers()["content-type"], "text/event-stream");
-        Stream(Events::new(response, Duration::from_secs(150), 64 << 20))
+        let is_stream = response.headers()["content-type"] == "text/event-stream";
+        is_stream.then(|| Stream(Events::new(response, Duration::from_secs(150), 64 << 20)))
     }
 
     pub async fn stream(&self, text: &str) -> Vec<Value> {

@@ -33,6 +33,27 @@ pub fn condition<'a>(agent: &'a Value, kind: &str) -> &'a Value {
     conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
+fn container_id(pod: &Value) -> Option<&str> {
+    Some(pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://"))
+}
+
+/// Returns whether the pod's container was there to be signalled.
+pub async fn kill_container(pod: &Value, signal: &str) -> bool {
+    let id = container_id(pod).unwrap_or("none");
+    execute("ctr", &["-n", "k8s.io", "tasks", "kill", "--signal", signal, id], "").await.status.success()
+}
+
+pub async fn process_id(pod: &Value) -> Option<u32> {
+    let (id, tasks) =
+        (container_id(pod)?, stdout(&execute("ctr", &["-n", "k8s.io", "tasks", "list"], "").await));
+    tasks.lines().find(|line| line.starts_with(id))?.split_whitespace().nth(1)?.parse().ok()
+}
+
+pub async fn private_memory_mib(pod: &Value) -> Option<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process_id(pod).await?)).ok()?;
+    Some(status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+}
+
 impl Namespace {
     /// It enforces the restricted Pod Security level.
     pub async fn create(name: &str) -> Self {
@@ -110,6 +131,16 @@ impl Namespace {
         let mut agent =
             self.until(&format!("agent/{name}"), |agent| agent["status"]["summary"]["tasks"] == tasks).await;
         agent["status"]["usage"].take()
+    }
+
+    pub async fn recorded_tokens(&self) -> u64 {
+        let records = self.get("usagerecords").await;
+        records["items"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|it| it["spec"]["total"]["totalTokens"].as_u64())
+            .sum()
     }
 
     pub async fn pod(&self, agent: &str) -> Value {

@@ -31,6 +31,7 @@ pub struct Books {
 }
 
 /// `echo` and most other tools repeat their arguments. `slow` waits for the gate, `huge` gives 2 MB,
+/// `vast` 15 MB, `dense` a million objects,
 /// `fail` reports an error that quotes the caller's token, and `crash` runs and then gives a 502.
 #[derive(Clone)]
 pub struct Mcp {
@@ -102,6 +103,14 @@ async fn respond(State(server): State<Mcp>, headers: HeaderMap, Json(request): J
                 }
                 "read" => server.with(|books| books.readings.pop_front().unwrap()),
                 "huge" => "data ".repeat(400_000),
+                "vast" => "data ".repeat(3_000_000),
+                "dense" => {
+                    let (id, rows) = (&request["id"], r#"{"a":0},"#.repeat(1_000_000));
+                    let body = format!(
+                        r#"{{"jsonrpc": "2.0", "id": {id}, "result": {{"content": [], "structuredContent": {{"rows": [{rows}0]}}}}}}"#
+                    );
+                    return ([("content-type", "application/json")], body).into_response();
+                }
                 "fail" => format!("refused {:?}", headers.get("authorization")),
                 "crash" => return StatusCode::BAD_GATEWAY.into_response(),
                 _ => format!("{name} {arguments}"),

@@ -178,6 +178,10 @@ impl Provider {
         self.books.lock().unwrap().script.extend(replies);
     }
 
+    pub fn clear_script(&self) {
+        self.books.lock().unwrap().script.clear();
+    }
+
     /// Answers every unscripted request with `responder`.
     pub fn answer_with(&self, responder: impl Fn(&Bytes) -> Reply + Send + 'static) {
         self.books.lock().unwrap().otherwise = Box::new(move |_, body| responder(body));

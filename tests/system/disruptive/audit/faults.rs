@@ -1,0 +1,191 @@
+//! What the audit does to the throwaway cluster.
+
+use std::{cell::RefCell, collections::BTreeMap, time::Duration};
+
+use fastrand::Rng;
+use futures::{FutureExt, future::LocalBoxFuture};
+use jiff::Timestamp;
+use serde_json::Value;
+use tokio::{
+    sync::{Mutex, MutexGuard},
+    time::sleep,
+};
+
+use super::AGENTS;
+use crate::support::{
+    cluster::{Namespace, kill_container, state_dir},
+    eventually,
+    postgres::Postgres,
+    process::{execute, signal, stdout},
+    proxy::Relay,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    KillRuntime,
+    CutDatabaseConnections,
+    DeletePod,
+    KillController,
+    IsolatePod,
+    CutProviderConnections,
+    CrashDatabase,
+    ForceDeletePod,
+    KillApiServer,
+}
+
+use Fault::*;
+
+/// The first faults are one of each, and later ones are drawn by these weights.
+const KINDS: [(Fault, usize); 9] = [
+    (KillRuntime, 6),
+    (CutDatabaseConnections, 3),
+    (DeletePod, 3),
+    (KillController, 2),
+    (IsolatePod, 2),
+    (CutProviderConnections, 3),
+    (CrashDatabase, 2),
+    (ForceDeletePod, 1),
+    (KillApiServer, 1),
+];
+
+pub struct Faults<'a> {
+    namespace: &'a Namespace,
+    database: Mutex<Postgres>,
+    to_provider: Relay,
+    to_database: Relay,
+    rng: RefCell<Rng>,
+    struck: RefCell<Vec<(Fault, Timestamp)>>,
+}
+
+impl<'a> Faults<'a> {
+    pub fn new(
+        namespace: &'a Namespace,
+        database: Postgres,
+        to_provider: Relay,
+        to_database: Relay,
+        seed: u64,
+    ) -> Self {
+        let (database, rng) = (Mutex::new(database), RefCell::new(Rng::with_seed(seed)));
+        Self { namespace, database, to_provider, to_database, rng, struck: RefCell::default() }
+    }
+
+    pub async fn database(&self) -> MutexGuard<'_, Postgres> {
+        self.database.lock().await
+    }
+
+    pub fn tally(&self) -> BTreeMap<Fault, usize> {
+        let mut tally = BTreeMap::new();
+        self.struck.borrow().iter().for_each(|(fault, _)| *tally.entry(*fault).or_default() += 1);
+        tally
+    }
+
+    /// When the connections to the provider were cut.
+    pub fn broken_connections(&self) -> Vec<Timestamp> {
+        self.struck
+            .borrow()
+            .iter()
+            .filter(|(fault, _)| *fault == CutProviderConnections)
+            .map(|(_, at)| *at)
+            .collect()
+    }
+
+    /// Returns once the fault has struck, with what mends it.
+    pub async fn strike(&self, number: u64) -> LocalBoxFuture<'_, ()> {
+        let weighted: Vec<_> = KINDS.iter().flat_map(|(fault, weight)| vec![*fault; *weight]).collect();
+        let drawn = self.rng.borrow_mut().choice(weighted).unwrap();
+        let fault = KINDS.get(number as usize).map_or(drawn, |(fault, _)| *fault);
+        let mending =
+            eventually(&format!("a chance to {fault:?}"), async || self.attempt(fault, number).await).await;
+        self.struck.borrow_mut().push((fault, Timestamp::now()));
+        mending
+    }
+
+    async fn attempt(&self, fault: Fault, number: u64) -> Option<LocalBoxFuture<'_, ()>> {
+        let has_struck = match fault {
+            KillRuntime => kill_container(&self.victim().await?, "KILL").await,
+            KillController => {
+                kill_container(
+                    &self.running_pod("cardinal-system", "app.kubernetes.io/name=cardinal").await?,
+                    "KILL",
+                )
+                .await
+            }
+            DeletePod | ForceDeletePod => {
+                let pod = self.victim().await?;
+                let how = if fault == DeletePod { "--wait=false" } else { "--force" };
+                self.namespace
+                    .try_kubectl(&["delete", "pod", pod["metadata"]["name"].as_str()?, how], "")
+                    .await
+                    .status
+                    .success()
+            }
+            CutDatabaseConnections | CutProviderConnections => {
+                if fault == CutDatabaseConnections {
+                    self.to_database.cut()
+                } else {
+                    self.to_provider.cut()
+                };
+                true
+            }
+            KillApiServer => {
+                self.victim().await?;
+                let pid = std::fs::read_to_string(format!("{}/kube-apiserver.pid", state_dir())).unwrap();
+                signal(pid.trim().parse().unwrap(), "KILL");
+                true
+            }
+            CrashDatabase => {
+                let mut database = self.database.try_lock().ok()?;
+                database.crash();
+                return Some(async move { database.start().await }.boxed_local());
+            }
+            IsolatePod => {
+                let pod = self.victim().await?;
+                // Some outlast the replica's lease.
+                let seconds = if number < KINDS.len() as u64 { 14 } else { self.rng.borrow_mut().u64(1..16) };
+                let (address, table) =
+                    (pod["status"]["podIP"].as_str()?, format!("table inet isolation{number}"));
+                let chain = |hook| {
+                    format!(
+                        "chain {hook} {{ type filter hook {hook} priority 0; ip saddr {address} drop; ip daddr {address} drop; }};"
+                    )
+                };
+                stdout(
+                    &execute(
+                        "nft",
+                        &["-f", "-"],
+                        &format!("{table} {{ {} }}", ["input", "output", "forward"].map(chain).join(" ")),
+                    )
+                    .await,
+                );
+                return Some(
+                    async move {
+                        sleep(Duration::from_secs(seconds)).await;
+                        stdout(&execute("nft", &["-f", "-"], &format!("delete {table}")).await);
+                    }
+                    .boxed_local(),
+                );
+            }
+        };
+        has_struck.then(|| async {}.boxed_local())
+    }
+
+    async fn victim(&self) -> Option<Value> {
+        let exposed = AGENTS.map(|(name, ..)| name).into_iter().filter(|name| !name.starts_with("spared"));
+        let name = self.rng.borrow_mut().choice(exposed.collect::<Vec<_>>())?;
+        self.running_pod("audit", &format!("cardinal.dev/agent={name}")).await
+    }
+
+    async fn running_pod(&self, namespace: &str, selector: &str) -> Option<Value> {
+        let output =
+            execute("kubectl", &["get", "pods", "-n", namespace, "-l", selector, "-o", "json"], "").await;
+        let pods: Value = serde_json::from_slice(&output.stdout).ok()?;
+        let is_ready = |pod: &&Value| {
+            pod["status"]["containerStatuses"][0]["ready"] == true
+                && pod["metadata"]["deletionTimestamp"].is_null()
+        };
+        self.rng
+            .borrow_mut()
+            .choice(pods["items"].as_array()?.iter().filter(is_ready).collect::<Vec<_>>())
+            .cloned()
+    }
+}
