@@ -50,7 +50,7 @@ async fn the_report_the_statuses_and_the_bill_agree_after_deleting_and_relabelli
     send("one").await;
     namespace.usage_after("one", 1).await;
     let budgets = [
-        budget("sre", json!({"perMonth": {"cost": 0.68}})),
+        budget("sre", json!({"perMonth": {"cost": 5}})),
         budget("web", json!({"perDay": {"tokens": 9000}})),
     ];
     namespace.apply(&budgets).await;
@@ -83,7 +83,7 @@ async fn the_report_the_statuses_and_the_bill_agree_after_deleting_and_relabelli
     namespace.until("agent/one", Value::is_null).await;
     namespace.kubectl("delete pvc cardinal-one").await;
 
-    namespace.apply(&[member("one", "sre")]).await;
+    namespace.apply(&[member("one", "sre"), budget("sre", json!({"perMonth": {"cost": 0.68}}))]).await;
     for _ in 0..2 {
         assert_eq!(state(&send("one").await), "COMPLETED");
     }
