@@ -1404,6 +1404,29 @@ spec:
                   fails.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              promptSources:
+                description: >-
+                  ConfigMaps of this namespace from which `systemMessage` takes fragments, by
+                  `{{include "ALIAS/KEY"}}`. Without any, the message is plain text.
+                items:
+                  description: A ConfigMap whose keys are fragments of prompts.
+                  properties:
+                    alias:
+                      description: What `include` calls it. Defaults to its name.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    configMap:
+                      description: The ConfigMap's name.
+                      example: my-name
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                  required:
+                  - configMap
+                  type: object
+                maxItems: 20
+                type: array
               pushNotifications:
                 description: Lets callers ask to be notified when a task ends or pauses.
                 properties:

@@ -15,4 +15,5 @@ pub mod model;
 pub mod runtime;
 pub mod server;
 pub mod store;
+pub mod telemetry;
 pub mod tools;

@@ -1,26 +1,50 @@
-# The one image, which the controller and the agents both run.
 image:
-  # `make image` gives it this name. Push it to a registry that your nodes reach, and name that here.
+  # The one image, which the controller and the agents both run. Name a registry that your nodes reach.
   repository: localhost/cardinal
   # Defaults to the chart's appVersion.
   tag: ""
+  # `Always`, `IfNotPresent` or `Never`.
   pullPolicy: IfNotPresent
   # Names of pull Secrets, which this namespace and each agent's must have.
   pullSecrets: []
 
 # Your own prices by model name, for ModelConfigs that have no `pricing`. For example:
-#   gpt-4o: {currency: USD, inputPerMillion: "2.50", outputPerMillion: "10"}
+# `gpt-4o: {currency: USD, inputPerMillion: "2.50", outputPerMillion: "10"}`
 prices: {}
+
+# Fields of an Agent's `deployment`, `budget.perTask` and `storage`, for Agents that leave them out. For example:
+# `{deployment: {nodeSelector: {pool: agents}}, budget: {perTask: {tokens: 200000}}}`
+agentDefaults: {}
 
 cardSigning:
   # A Secret in this namespace with a P-256 or RSA private key, as PEM, to sign every Agent Card with.
   # The controller reads it when it starts.
   secretName: ""
+  # The key in that Secret.
   key: tls.key
+
+metrics:
+  # Serve `/metrics` with no token, from the controller and from agents. Whoever reaches their pods then sees
+  # every Agent's totals.
+  enabled: false
+  # Add PodMonitors for both. It needs the Prometheus Operator.
+  podMonitor: false
+  # Add a PrometheusRule with alerts. It needs the Prometheus Operator.
+  alerts: false
+  # Add a ConfigMap with a Grafana dashboard, labelled for Grafana's sidecar.
+  dashboard: false
+  # Labels for those objects, such as the one that your Prometheus selects by.
+  labels: {}
+
+tracing:
+  # The base URL of an OTLP receiver over HTTP, such as `http://otel-collector.monitoring:4318`. Empty is off.
+  endpoint: ""
+  # The share of new traces to send. A trace that a caller began follows the caller's choice.
+  sampleRatio: 1
 
 scope:
   # Look after the release's own namespace only, with Roles and no ClusterRole. Someone else must
-  # apply the CRDs, so set crds.enabled to false as well.
+  # apply the CRDs, so set `crds.enabled` to false as well.
   namespaced: false
   # Otherwise, the namespaces that are left to releases of their own.
   ignoredNamespaces: []
@@ -44,14 +68,19 @@ rbac:
 controller:
   # One leads, and the others stand by.
   replicas: 1
-  # error, warn, info or debug.
+  # `error`, `warn`, `info` or `debug`.
   logLevel: info
-  resources:
-    requests: {cpu: 10m, memory: 64Mi}
-    limits: {memory: 1Gi}
+  # Of its container.
+  resources: {requests: {cpu: 10m, memory: 64Mi}, limits: {memory: 1Gi}}
+  # For its pods.
   podLabels: {}
+  # For its pods.
   podAnnotations: {}
+  # As in a pod.
   nodeSelector: {}
+  # As in a pod.
   tolerations: []
+  # As in a pod.
   affinity: {}
+  # As in a pod.
   priorityClassName: ""

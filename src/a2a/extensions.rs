@@ -1,6 +1,6 @@
 //! Extensions' names, and what an ending carries in its metadata. `docs/usage.md` is the specification.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Metadata, budget::incurred_payload};
@@ -16,6 +16,8 @@ pub const DEPTH: &str = "cardinal.dev/depth";
 pub const ON_BEHALF_OF: &str = "cardinal.dev/onBehalfOf";
 /// On a data part: `function_call` or `function_response`.
 pub const PART_TYPE: &str = "kagent.dev/a2a/part-type";
+/// On the data part with a child's result: a `Delegation`.
+pub const DELEGATION: &str = "cardinal.dev/delegation";
 pub const REASON: &str = "cardinal.dev/reason";
 /// Makes clients built on Google's ADK render a part as an error.
 pub const IS_ERROR_MESSAGE: &str = "adk_is_error_message";
@@ -33,6 +35,32 @@ pub enum Reason {
     Interrupted,
     Suspended,
     NotConfigured,
+}
+
+impl Reason {
+    pub const ALL: [Self; 10] = [
+        Self::OutputLimit,
+        Self::BudgetExceeded,
+        Self::DepthExceeded,
+        Self::ContextWindow,
+        Self::ModelRefused,
+        Self::InvalidOutput,
+        Self::ProviderError,
+        Self::Interrupted,
+        Self::Suspended,
+        Self::NotConfigured,
+    ];
+}
+
+/// Which task a tool call became, and what that and all below it spent.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delegation {
+    pub agent: String,
+    /// Set for an Agent in the cluster.
+    pub namespace: Option<String>,
+    pub task_id: Option<String>,
+    pub incurred: Spend,
 }
 
 /// The declared extensions among those that `A2A-Extensions` headers ask for.

@@ -18,6 +18,7 @@ pub use requests::*;
 pub use task::*;
 
 pub const VERSION: &str = "1.0";
+pub const TRACE_HEADER: &str = "traceparent";
 pub const VERSION_HEADER: &str = "a2a-version";
 pub const EXTENSIONS_HEADER: &str = "a2a-extensions";
 pub const CARD_PATH: &str = "/.well-known/agent-card.json";

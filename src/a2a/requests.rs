@@ -14,6 +14,9 @@ pub struct SendRequest {
     pub configuration: SendConfiguration,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Map::is_empty")]
     pub metadata: Metadata,
+    /// It travels as the header `traceparent`.
+    #[serde(skip)]
+    pub trace_parent: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

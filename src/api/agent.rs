@@ -51,6 +51,11 @@ pub struct AgentSpec {
     /// The instructions that the model gets before every conversation.
     #[schemars(length(min = 1, max = 200_000))]
     pub system_message: String,
+    /// ConfigMaps of this namespace from which `systemMessage` takes fragments, by
+    /// `{{include "ALIAS/KEY"}}`. Without any, the message is plain text.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub prompt_sources: Vec<PromptSource>,
     /// The name of the ModelConfig to use, in this namespace.
     pub model_config: ObjectName,
     /// ModelConfigs to try in turn when a call has failed, retries included, before writing any text.
@@ -163,6 +168,17 @@ impl Agent {
     pub fn is_ephemeral(&self) -> bool {
         self.spec.storage.as_ref().is_some_and(|storage| storage.ephemeral.is_some())
     }
+}
+
+/// A ConfigMap whose keys are fragments of prompts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PromptSource {
+    /// The ConfigMap's name.
+    pub config_map: ObjectName,
+    /// What `include` calls it. Defaults to its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias: Option<Line>,
 }
 
 /// Something that the agent can do, as its card lists it.

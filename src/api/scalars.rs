@@ -161,17 +161,19 @@ impl JsonSchema for Duration {
 pub struct Quantity(pub String);
 
 impl Quantity {
-    pub fn to_whole(&self) -> Option<u64> {
+    pub fn amount(&self) -> Amount {
         let (number, suffix) = self.0.split_at(self.0.find(char::is_alphabetic).unwrap_or(self.0.len()));
-        let (number, power) =
-            (number.parse::<Amount>().ok()?, "kMGT".find(&suffix.replace('K', "k")[..suffix.len().min(1)]));
-        let base: u64 = if suffix.ends_with('i') { 1024 } else { 1000 };
-        let scaled = match (suffix, power) {
-            ("", _) => number,
-            (_, Some(power)) => number.fraction(base.pow(power as u32 + 1), 1),
-            (_, None) => number.fraction(1, 1000),
-        };
-        Some(scaled.floor())
+        let (number, base) = (
+            number.parse::<Amount>().unwrap_or_default(),
+            if suffix.ends_with('i') { 1024u64 } else { 1000 },
+        );
+        match suffix.chars().next() {
+            None => number,
+            Some('m') => number.fraction(1, 1000),
+            Some(prefix) => {
+                number.fraction(base.pow("KMGT".find(prefix.to_ascii_uppercase()).unwrap_or(0) as u32 + 1), 1)
+            }
+        }
     }
 }
 

@@ -72,6 +72,8 @@ pub struct Bundle {
     pub attribution: Arc<Attribution>,
     #[serde(default)]
     pub capacity: Capacity,
+    #[serde(default)]
+    pub telemetry: Telemetry,
     pub push_notifications: Option<PushNotifications>,
     pub retention: Option<Duration>,
     pub access: Access,
@@ -100,6 +102,23 @@ pub struct Handover {
     pub store_id: String,
     /// What the agent's other stores were charged.
     pub elsewhere: Meters,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Telemetry {
+    /// Whether `/metrics` is served with no token.
+    pub has_open_metrics: bool,
+    pub tracing: Option<Tracing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tracing {
+    /// The base URL of an OTLP receiver over HTTP.
+    pub endpoint: String,
+    /// The share of new traces that are exported.
+    pub sample_ratio: f64,
 }
 
 /// What one pod takes on.

@@ -1,10 +1,10 @@
-use std::io::{BufWriter, Write};
-
 use anyhow::ensure;
 
 use super::{
-    controller::InstallationArgs,
+    cluster::ClusterArgs,
     files::{Files, bundles},
+    installation::InstallationArgs,
+    output::{self, Format},
 };
 
 #[derive(clap::Args)]
@@ -14,19 +14,22 @@ pub struct Args {
     /// Print only this Agent's card
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
+    #[arg(short, long, value_enum, default_value = "json")]
+    output: Format,
     #[command(flatten)]
     installation: InstallationArgs,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    let mut bundles = bundles(&args.files.read()?, &args.installation.into(), false)?;
+pub fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
+    let installation = args.installation.into();
+    let mut bundles = bundles(&args.files.read(cluster, &installation)?, &installation, false)?;
+    ensure!(!bundles.is_empty(), "the files hold no Agent");
     if let Some(name) = args.agent {
         bundles.retain(|bundle| bundle.name == name);
         ensure!(!bundles.is_empty(), "the files hold no Agent \"{name}\"");
     }
-    let mut output = BufWriter::new(std::io::stdout().lock());
-    for bundle in bundles {
-        writeln!(output, "{:#}", bundle.cards.public.unwrap_or(bundle.cards.inside))?;
-    }
-    Ok(output.flush()?)
+    output::documents(
+        bundles.iter().map(|it| it.cards.public.as_ref().unwrap_or(&it.cards.inside)),
+        args.output,
+    )
 }

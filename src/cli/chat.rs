@@ -3,9 +3,21 @@ use std::io::{IsTerminal, Write};
 use anyhow::{Context, bail};
 
 use super::{
-    cluster::ClusterArgs, connect::Connection, printable, process::StopSignals, prompt::Prompt, transcript,
+    cluster::ClusterArgs,
+    connect::Connection,
+    output::{self, Format},
+    printable,
+    process::StopSignals,
+    prompt::Prompt,
+    transcript,
 };
-use crate::a2a::{self, Event, Message, Part, Role, SendRequest, StatusUpdate, TaskState, hitl};
+use crate::{
+    a2a::{
+        self, Event, Message, Part, Role, SendRequest, StatusUpdate, TaskState, budget::Budget, extensions,
+        hitl,
+    },
+    accounting::{Amount, Cap},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,21 +34,58 @@ pub struct Args {
     /// Call as this ServiceAccount, instead of as the agent's administrator
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     service_account: Option<String>,
-    #[command(flatten)]
-    cluster: ClusterArgs,
+    /// The most that each answer may spend, delegations included: tokens, as 5000, or money, as 0.50USD.
+    /// May be given for both
+    #[arg(long, value_name = "AMOUNT", value_parser = parse_limit)]
+    budget: Vec<Budget>,
+    /// Print each ended task whole, in place of its answer
+    #[arg(short, long, value_enum)]
+    output: Option<Format>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+fn parse_limit(text: &str) -> Result<Budget, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let amount = number.trim().parse::<Amount>().ok();
+    let (cap, currency) = match unit {
+        "" | "tokens" => {
+            (amount.and_then(Amount::to_whole).map(|tokens| Cap { tokens: Some(tokens), cost: None }), None)
+        }
+        code => (
+            amount.filter(|_| code.len() == 3).map(|cost| Cap { tokens: None, cost: Some(cost) }),
+            Some(code.to_uppercase()),
+        ),
+    };
+    Ok(Budget {
+        cap: cap.ok_or("give whole tokens, as 5000, or money with its currency, as 0.50USD")?,
+        currency,
+        deadline: None,
+    })
+}
+
+pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     let has_no_text = args.text.is_empty() && args.task.is_none();
     let is_interactive = has_no_text && std::io::stdin().is_terminal();
     let text = match has_no_text && !is_interactive {
         true => std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?,
         false => args.text.join(" "),
     };
-    let connection = Connection::open(&args.agent, &args.cluster, args.service_account.as_deref()).await?;
+    let connection = Connection::open(&args.agent, cluster, args.service_account.as_deref()).await?;
     connection.borrowed_identity().inspect(|identity| eprintln!("[calling as {}]", printable(identity)));
     let context_id = args.conversation.unwrap_or_default();
-    let mut chat = Chat { connection, context_id, signals: StopSignals::listen()?, prompt: Prompt::new()? };
+    let tighter = |a: Budget, b: Budget| Budget {
+        cap: a.cap.tighter(b.cap),
+        currency: a.currency.or(b.currency),
+        deadline: None,
+    };
+    let budget = args.budget.into_iter().reduce(tighter);
+    let mut chat = Chat {
+        connection,
+        context_id,
+        budget,
+        output: args.output,
+        signals: StopSignals::listen()?,
+        prompt: Prompt::new()?,
+    };
     if let Some(id) = args.task {
         let task = chat.connection.client().await?.get(&id).await?;
         return chat.see_through(task.status_update()).await;
@@ -62,6 +111,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 struct Chat {
     connection: Connection,
     context_id: String,
+    budget: Option<Budget>,
+    output: Option<Format>,
     signals: StopSignals,
     prompt: Prompt,
 }
@@ -85,6 +136,10 @@ impl Chat {
             hitl::attach(&mut reply, response.text(), &response);
             ending = self.turn(reply).await?;
         }
+        if let Some(format) = self.output {
+            let task = self.connection.client().await?.whole_task(&ending.task_id).await?;
+            output::documents([&serde_json::json!(task)], format)?;
+        }
         eprintln!("{}", printable(&transcript::receipt(&ending)));
         match (ending.status.state, &ending.status.message) {
             (TaskState::Completed, _) => Ok(()),
@@ -100,7 +155,10 @@ impl Chat {
             role: Role::User,
             ..message
         };
-        let request = SendRequest { message, ..SendRequest::default() };
+        // With the reply to a pause, the task's budget carries on.
+        let budget = self.budget.iter().filter(|_| message.task_id.is_empty());
+        let metadata = budget.map(|budget| (extensions::BUDGET.into(), budget.payload())).collect();
+        let request = SendRequest { message, metadata, ..SendRequest::default() };
         let opening = async { anyhow::Ok(self.connection.client().await?.stream(&request).await?) };
         let mut events = tokio::select! {
             () = self.signals.next() => bail!("interrupted"),
@@ -121,6 +179,7 @@ impl Chat {
             match event {
                 Event::Task(task) if task.status.state.is_terminal() => return Ok(task.status_update()),
                 Event::Task(task) => (task_id, self.context_id) = (Some(task.id), task.context_id),
+                Event::ArtifactUpdate(_) if self.output.is_some() => {}
                 Event::ArtifactUpdate(update) => answer.show(&update.artifact.parts)?,
                 Event::StatusUpdate(update) if update.status.state.is_ending() => return Ok(update),
                 Event::StatusUpdate(update) => {

@@ -18,8 +18,9 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Cluster options")]
 pub struct ClusterArgs {
-    /// The namespace; by default the kubeconfig's
+    /// The namespace; by default the kubeconfig's, and `default` for files
     #[arg(short, long, global = true)]
     namespace: Option<String>,
     /// The kubeconfig context to use
@@ -47,6 +48,11 @@ pub struct Cluster {
 }
 
 impl ClusterArgs {
+    /// For the objects in files that name none. It is the same whatever the kubeconfig says.
+    pub fn files_namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("default")
+    }
+
     pub async fn connect(&self) -> anyhow::Result<Cluster> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let load = async {

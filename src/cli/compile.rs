@@ -1,8 +1,8 @@
-use std::io::{BufWriter, Write};
-
 use super::{
-    controller::InstallationArgs,
+    cluster::ClusterArgs,
     files::{Files, bundles},
+    installation::InstallationArgs,
+    output::{self, Format},
 };
 use crate::compile::{self, Installation};
 
@@ -10,18 +10,17 @@ use crate::compile::{self, Installation};
 pub struct Args {
     #[command(flatten)]
     files: Files,
+    #[arg(short, long, value_enum, default_value = "yaml")]
+    output: Format,
     #[command(flatten)]
     installation: InstallationArgs,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    let manifests = args.files.read()?;
+pub fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     let installation = Installation::from(args.installation);
-    let mut output = BufWriter::new(std::io::stdout().lock());
-    for (agent, bundle) in manifests.agents.iter().zip(bundles(&manifests, &installation, false)?) {
-        for child in compile::children(agent, &bundle, &installation, &Default::default()) {
-            write!(output, "---\n{}", serde_saphyr::to_string(&child.object)?)?;
-        }
-    }
-    Ok(output.flush()?)
+    let manifests = args.files.read(cluster, &installation)?;
+    let compiled = manifests.agents.iter().zip(bundles(&manifests, &installation, false)?);
+    let children = compiled
+        .flat_map(|(agent, bundle)| compile::children(agent, &bundle, &installation, &Default::default()));
+    output::objects(&children.map(|child| child.object).collect::<Vec<_>>(), args.output)
 }

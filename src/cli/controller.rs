@@ -1,13 +1,18 @@
 use std::{
     net::{IpAddr, SocketAddr},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
-use anyhow::{Context, anyhow};
-use axum::{Router, http::StatusCode, routing::get};
+use anyhow::anyhow;
+use axum::{
+    Router,
+    http::{StatusCode, header},
+    response::IntoResponse,
+    routing::get,
+};
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::{
     Api,
@@ -15,65 +20,24 @@ use kube::{
 };
 use serde_json::json;
 
-use super::process::{Logging, StopSignals, listen};
+use super::{
+    cluster::ClusterArgs,
+    installation::InstallationArgs,
+    process::{Logging, StopSignals, listen},
+};
 use crate::{
-    compile::{CardKey, Installation},
-    controller::{self, Election, Scope, Settings},
+    compile::Installation,
+    controller::{self, Election, Metrics, Scope, Settings},
+    telemetry::metrics::CONTENT_TYPE,
 };
 
 const PROBES_PORT: u16 = 8081;
-
-// The defaults are the chart's.
-#[derive(clap::Args)]
-pub struct InstallationArgs {
-    /// The image that agents run
-    #[arg(long, default_value = concat!("localhost/cardinal:", env!("CARGO_PKG_VERSION")))]
-    image: String,
-    /// When nodes pull that image
-    #[arg(long, default_value = "IfNotPresent", value_parser = ["Always", "IfNotPresent", "Never"])]
-    image_pull_policy: String,
-    /// A pull Secret that every agent's namespace has; may be repeated
-    #[arg(long = "image-pull-secret", value_name = "NAME")]
-    image_pull_secrets: Vec<String>,
-    /// The controller's namespace
-    #[arg(long, default_value = "cardinal-system")]
-    controller_namespace: String,
-    /// The controller's ServiceAccount, which may read agents' totals
-    #[arg(long, default_value = "cardinal")]
-    controller_service_account: String,
-    /// Prices for ModelConfigs that have none, as JSON: a model's name to its `pricing`
-    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |json: &str| serde_json::from_str::<Prices>(json))]
-    prices: Prices,
-    /// A P-256 or RSA private key, as PEM, to sign Agent Cards with
-    #[arg(long, value_name = "FILE", value_parser = read_card_key)]
-    card_signing_key: Option<CardKey>,
-}
-
-fn read_card_key(path: &str) -> anyhow::Result<CardKey> {
-    CardKey::from_pem(&std::fs::read(path)?)
-}
-
-type Prices = std::collections::BTreeMap<String, crate::accounting::Pricing>;
-
-impl From<InstallationArgs> for Installation {
-    fn from(args: InstallationArgs) -> Self {
-        Self {
-            image: args.image,
-            image_pull_policy: args.image_pull_policy,
-            image_pull_secrets: args.image_pull_secrets,
-            controller_namespace: args.controller_namespace,
-            controller_service_account: args.controller_service_account,
-            prices: args.prices,
-            card_key: args.card_signing_key,
-        }
-    }
-}
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     installation: InstallationArgs,
-    /// The address on whose port 8081 to serve /healthz and /readyz
+    /// The address on whose port 8081 to serve /healthz, /readyz and /metrics
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     listen: IpAddr,
     /// Look after the controller's own namespace only, which takes no ClusterRole
@@ -98,10 +62,10 @@ pub struct Args {
     logging: Logging,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     args.logging.start_for_machines();
     let mut signals = StopSignals::listen()?;
-    let client = kube::Client::try_default().await.context("cannot configure a Kubernetes client")?;
+    let client = cluster.connect().await?.client;
     let installation = Installation::from(args.installation);
     let namespace = installation.controller_namespace.clone();
     let settings = Settings {
@@ -127,14 +91,24 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let is_ready = Arc::new(AtomicBool::new(false));
     let listener = listen(SocketAddr::new(args.listen, PROBES_PORT))?;
-    tokio::spawn(axum::serve(listener, probes(is_ready.clone())).into_future());
+    let metrics = Arc::new(OnceLock::new());
+    let mut router = probes(is_ready.clone());
+    if installation.telemetry.has_open_metrics {
+        let metrics = metrics.clone();
+        router = router.route("/metrics", get(async move || exposition(metrics.get())));
+    }
+    tokio::spawn(axum::serve(listener, router).into_future());
+    let on_synced = |source| {
+        metrics.get_or_init(|| source);
+        is_ready.store(true, Relaxed);
+    };
 
     let lead = async {
         // A standby is ready, or a rollout could never replace the leader.
         election.win(|| is_ready.store(true, Relaxed)).await;
         tokio::select! {
             () = election.hold() => Err(anyhow!("lost the leader's Lease")),
-            outcome = controller::run(client, installation, settings, || is_ready.store(true, Relaxed)) => outcome,
+            outcome = controller::run(client, installation, settings, on_synced) => outcome,
         }
     };
     let outcome = tokio::select! {
@@ -149,4 +123,11 @@ fn probes(is_ready: Arc<AtomicBool>) -> Router {
     let readiness =
         async move || if is_ready.load(Relaxed) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness))
+}
+
+/// A standby says only that it is one, so that sums count each Agent once.
+fn exposition(metrics: Option<&Metrics>) -> impl IntoResponse + use<> {
+    let is_leader = u8::from(metrics.is_some());
+    let own = format!("# TYPE cardinal_controller_leader gauge\ncardinal_controller_leader {is_leader}\n");
+    ([(header::CONTENT_TYPE, CONTENT_TYPE)], own + &metrics.map(|metrics| metrics()).unwrap_or_default())
 }

@@ -1,6 +1,7 @@
 //! The `-f` flag.
 
 use std::{
+    borrow::Cow,
     fs::{self, File},
     io::Read,
     path::{Path, PathBuf},
@@ -8,7 +9,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 
-use super::printable;
+use super::{cluster::ClusterArgs, printable};
 use crate::{
     bundle::Bundle,
     compile::{self, Compiled, Installation, ManifestError, Manifests},
@@ -25,28 +26,36 @@ pub struct Files {
     /// Also read the folders inside folders
     #[arg(short = 'R', long)]
     recursive: bool,
-    /// The namespace of objects that name none
-    #[arg(short, long, default_value = "default")]
-    namespace: String,
 }
 
 impl Files {
     /// Fails with every error in the files, not only the first.
-    pub fn read(&self) -> anyhow::Result<Manifests> {
+    pub fn read(&self, cluster: &ClusterArgs, installation: &Installation) -> anyhow::Result<Manifests> {
         let mut manifests = Manifests::default();
-        for path in &self.paths {
-            self.read_path(path, &mut manifests)?;
+        for (name, text) in self.texts()? {
+            manifests.read(name, text, cluster.files_namespace());
         }
         report(&manifests.errors)?;
-        ensure!(!manifests.agents.is_empty(), "the files hold no Agent of cardinal.dev");
+        ensure!(!manifests.is_empty(), "the files hold no Agent of cardinal.dev");
+        for agent in &mut manifests.agents {
+            if let Cow::Owned(defaulted) = installation.agent_defaults.apply(agent, false) {
+                *agent = defaulted;
+            }
+        }
         Ok(manifests)
     }
 
-    fn read_path(&self, path: &Path, manifests: &mut Manifests) -> anyhow::Result<()> {
+    /// Each file's name and text.
+    pub fn texts(&self) -> anyhow::Result<Vec<(String, String)>> {
+        let mut texts = Vec::new();
+        self.paths.iter().try_for_each(|path| self.read_path(path, &mut texts)).map(|()| texts)
+    }
+
+    fn read_path(&self, path: &Path, texts: &mut Vec<(String, String)>) -> anyhow::Result<()> {
         let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
         if !path.is_dir() {
             let text = read_text(path).with_context(|| format!("cannot read {name}"))?;
-            manifests.read(&name, &text, &self.namespace);
+            texts.push((name, text));
             return Ok(());
         }
         let entries = fs::read_dir(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
@@ -56,9 +65,13 @@ impl Files {
             let path = entry.path();
             let is_manifest =
                 path.extension().is_some_and(|end| end == "yaml" || end == "yml" || end == "json");
+            // A kustomization need not say what kind it is.
+            let is_kustomization = path.file_stem().is_some_and(|stem| stem == "kustomization");
             // Links to folders are not followed, as they can loop.
-            if (self.recursive && entry.file_type()?.is_dir()) || (is_manifest && path.is_file()) {
-                self.read_path(&path, manifests)?;
+            if (self.recursive && entry.file_type()?.is_dir())
+                || (is_manifest && !is_kustomization && path.is_file())
+            {
+                self.read_path(&path, texts)?;
             }
         }
         Ok(())

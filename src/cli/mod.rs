@@ -7,18 +7,22 @@ mod compile;
 mod connect;
 mod controller;
 mod files;
+mod import;
+mod installation;
+mod output;
 mod process;
 mod progress;
 mod prompt;
 mod run;
 mod serve;
 mod table;
+mod tasks;
 mod transcript;
 mod usage;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Runs AI agents on Kubernetes and keeps their books.
 #[derive(Parser)]
@@ -26,12 +30,16 @@ use clap::{Parser, Subcommand};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    cluster: cluster::ClusterArgs,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Talk to an agent, and see what the answer cost
     Chat(chat::Args),
+    /// List, show and cancel tasks, and draw their delegations
+    Tasks(tasks::Args),
     /// Report what agents have spent
     Usage(usage::Args),
     /// Serve the Agents in some manifests on this machine, with no cluster
@@ -40,20 +48,41 @@ enum Command {
     Compile(compile::Args),
     /// Print the Agent Card of each Agent in some manifests
     Card(card::Args),
+    /// Print kagent's v1alpha2 manifests as Cardinal's
+    Import(import::Args),
+    /// Print a shell's completion script
+    Completion { shell: clap_complete::Shell },
     /// Run the controller; the chart's pod does this
     Controller(controller::Args),
     /// Serve one agent from a mounted bundle; an agent's pod does this
     Serve(serve::Args),
 }
 
+fn parse() -> Cli {
+    let is_plugin =
+        std::env::args_os().next().is_some_and(|path| path.as_encoded_bytes().ends_with(b"kubectl-cardinal"));
+    let command = Cli::command().bin_name(if is_plugin { "kubectl cardinal" } else { "cardinal" });
+    Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
+fn print_completion(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "cardinal", &mut script);
+    Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+}
+
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Chat(args) => process::block_on(chat::run(args)),
-        Command::Usage(args) => process::block_on(usage::run(args)),
-        Command::Run(args) => process::block_on(run::run(args)),
-        Command::Compile(args) => compile::run(args),
-        Command::Card(args) => card::run(args),
-        Command::Controller(args) => process::block_on(controller::run(args)),
+    let Cli { command, cluster } = parse();
+    let outcome = match command {
+        Command::Chat(args) => process::block_on(chat::run(args, &cluster)),
+        Command::Tasks(args) => process::block_on(tasks::run(args, &cluster)),
+        Command::Usage(args) => process::block_on(usage::run(args, &cluster)),
+        Command::Run(args) => process::block_on(run::run(args, &cluster)),
+        Command::Compile(args) => compile::run(args, &cluster),
+        Command::Card(args) => card::run(args, &cluster),
+        Command::Import(args) => import::run(args, &cluster),
+        Command::Completion { shell } => print_completion(shell),
+        Command::Controller(args) => process::block_on(controller::run(args, &cluster)),
         Command::Serve(args) => process::block_on(serve::run(args)),
     };
     let reader_has_left = |error: &anyhow::Error| {

@@ -3,18 +3,20 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use futures::future::join_all;
 use kube::ResourceExt;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    cluster::ClusterArgs,
     files::{Files, bundles},
+    installation::TracingArgs,
     process::{Logging, StopSignals, listen},
 };
 use crate::{
     api::{Access, Agent},
-    bundle::{Bundle, Cards, fingerprint},
+    bundle::{Bundle, Cards, Telemetry, fingerprint},
     compile::{self, Installation, Manifests},
     http::{SecretKeys, Secrets},
     runtime::{Config, Runtime},
@@ -36,6 +38,8 @@ pub struct Args {
     #[arg(long = "secret", value_name = "NAME/KEY=VARIABLE")]
     secrets: Vec<String>,
     #[command(flatten)]
+    tracing: TracingArgs,
+    #[command(flatten)]
     logging: Logging,
 }
 
@@ -45,13 +49,16 @@ type SecretFlag = (String, String, Vec<u8>);
 /// By namespace and name.
 type Urls = std::collections::BTreeMap<(String, String), String>;
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     args.logging.start_for_people();
     let mut signals = StopSignals::listen()?;
-    let manifests = args.files.read()?;
+    let telemetry = Telemetry { has_open_metrics: false, tracing: args.tracing.tracing() };
+    let installation = Installation { telemetry, ..Installation::default() };
+    let manifests = args.files.read(cluster, &installation)?;
+    ensure!(!manifests.agents.is_empty(), "the files hold no Agent");
     let flags = args.secrets.iter().map(|flag| secret_flag(flag)).collect::<anyhow::Result<Vec<_>>>()?;
 
-    let bundles = bundles(&manifests, &Installation::default(), true)?;
+    let bundles = bundles(&manifests, &installation, true)?;
     let (mut listeners, mut urls) = (Vec::new(), Urls::new());
     for (index, bundle) in bundles.iter().enumerate() {
         let port = if args.port == 0 { Ok(0) } else { u16::try_from(usize::from(args.port) + index) };

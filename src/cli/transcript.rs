@@ -18,13 +18,18 @@ pub fn activity(part: &Part) -> Option<String> {
     Some(format!("{arrow} {} {detail:.200}{more}", data["name"].as_str()?))
 }
 
-/// Such as `[completed: 52 tokens (31 in, 21 out), 0.000408 USD; conversation 0194…]`.
+/// Such as `[completed: 52 tokens (31 in, 21 out), 0.000408 USD; task 0194…, conversation 0194…]`.
 pub fn receipt(ending: &StatusUpdate) -> String {
     let spent = spent(&ending.metadata).unwrap_or_else(|| "usage unknown".into());
-    format!("[{}: {spent}; conversation {}]", ending.status.state.word(), ending.context_id)
+    format!(
+        "[{}: {spent}; task {}, conversation {}]",
+        ending.status.state.word(),
+        ending.task_id,
+        ending.context_id
+    )
 }
 
-fn spent(metadata: &Metadata) -> Option<String> {
+pub fn spent(metadata: &Metadata) -> Option<String> {
     let Spend { tokens, unreported_calls, .. } = Spend::deserialize(metadata.get(extensions::USAGE)?).ok()?;
     let plural = |count: u64| if count == 1 { "" } else { "s" };
     let mut text =

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use kube::ResourceExt;
 
-use super::{Installation, card::cards, pod, service_url};
+use super::{Fragments, Installation, card::cards, pod, prompt, service_url, workload};
 use crate::{
     accounting::{Attribution, TeamBudget},
     api::{Agent, AgentRef, Budget, ModelConfigSpec, ServerRef, ToolServerSpec},
@@ -21,6 +21,7 @@ pub trait Catalog {
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>>;
     fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>>;
     fn agent(&self, namespace: &str, name: &str) -> Option<Agent>;
+    fn fragments(&self, namespace: &str, config_map: &str) -> Option<&Fragments>;
     fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget));
 }
 
@@ -35,7 +36,7 @@ pub struct Broken {
 }
 
 pub struct Compiled {
-    /// `None` if the Agent has never had a model.
+    /// `None` if the Agent has never had a model and a prompt.
     pub bundle: Option<Bundle>,
     pub broken: Vec<Broken>,
 }
@@ -62,6 +63,7 @@ pub fn bundle(
         .filter_map(|(index, name)| resolver.model(name, format!("spec.fallbackModelConfigs[{index}]")))
         .map(priced)
         .collect();
+    model.iter().chain(&fallback_models).for_each(|model| resolver.check_tiers(model));
     let (mut servers, mut delegates) = (Vec::new(), Vec::new());
     for (index, tool) in agent.spec.tools.iter().enumerate() {
         servers.extend(tool.server.as_ref().and_then(|server| resolver.server(index, server)));
@@ -99,14 +101,23 @@ pub fn bundle(
             true,
         );
     }
-    let mut bundle = model.map(|model| Bundle {
+    for (field, why) in agent.spec.deployment.iter().flat_map(workload::faults) {
+        let field = format!("spec.deployment.{field}");
+        resolver.note("InvalidSpec", field.clone(), format!("{field} is not valid: {why}"), true);
+    }
+    let system_message = prompt::system_message(agent, catalog)
+        .map_err(|broken| resolver.broken.push(broken))
+        .ok()
+        .or_else(|| Some(last?.system_message.clone()));
+    let mut bundle = model.zip(system_message).map(|(model, system_message)| Bundle {
         namespace: agent.namespace_name().into(),
         name: agent.name_any(),
         cards: cards(agent, &model),
         output_schema,
         fallback_models,
         push_notifications: agent.spec.push_notifications.clone(),
-        system_message: agent.spec.system_message.clone(),
+        system_message,
+        telemetry: installation.telemetry.clone(),
         model,
         standby_model: None,
         standby_secrets: BTreeSet::new(),
@@ -160,6 +171,15 @@ impl<C: Catalog> Resolver<'_, C> {
     fn model(&mut self, name: &str, field: String) -> Option<ModelConfigSpec> {
         let found = self.catalog.model(self.agent.namespace_name(), name);
         self.require(found, "ModelConfig", name, field, ["ModelConfigNotFound", "ModelConfigInvalid"])
+    }
+
+    fn check_tiers(&mut self, model: &ModelConfigSpec) {
+        let tiers = model.pricing.iter().flat_map(|pricing| &pricing.tiers);
+        if tiers.clone().map(|tier| tier.above_input_tokens).collect::<BTreeSet<_>>().len() < tiers.count() {
+            let message =
+                format!("two price tiers of {} have the same aboveInputTokens; remove one", model.model);
+            self.note("ModelConfigInvalid", "spec.modelConfig".into(), message, true);
+        }
     }
 
     fn check_prices(&mut self, model: &ModelConfigSpec, fallbacks: &[ModelConfigSpec]) {

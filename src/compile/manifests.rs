@@ -1,27 +1,36 @@
 //! Reads manifests as `kubectl apply` and the API server would.
 
-use std::{collections::BTreeMap, fmt, sync::LazyLock};
+use std::{cell::OnceCell, collections::BTreeMap, fmt, sync::LazyLock};
 
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Broken, Catalog, drop_nulls, validate::Rules};
+use super::{
+    Broken, Catalog, Fragments,
+    documents::{self, Outline, Position},
+    drop_nulls,
+    validate::{Rules, nearest},
+};
 use crate::api::{
     API_VERSION, Agent, Budget, GROUP, ModelConfig, ModelConfigSpec, ToolServer, ToolServerSpec,
 };
 
-const DOCUMENTS_MAX: usize = 100_000;
-const NODES_MAX: usize = 10_000_000;
+const KINDS: [&str; 4] = ["Agent", "Budget", "ModelConfig", "ToolServer"];
 
-static AGENT_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Agent>);
+pub(super) static AGENT_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Agent>);
 static BUDGET_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Budget>);
 static MODEL_CONFIG_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ModelConfig>);
 static TOOL_SERVER_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ToolServer>);
 
+pub(super) fn rules_of(kind: &str) -> Option<&'static Rules> {
+    let rules = [&AGENT_RULES, &BUDGET_RULES, &MODEL_CONFIG_RULES, &TOOL_SERVER_RULES];
+    Some(rules[KINDS.iter().position(|known| *known == kind)?])
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct ManifestError {
-    /// The file and, where known, the object.
+    /// The file and, where known, the line and the object.
     pub place: String,
     pub field: String,
     pub message: String,
@@ -34,6 +43,20 @@ impl fmt::Display for ManifestError {
             field => write!(formatter, "{}: {field}: {}", self.place, self.message),
         }
     }
+}
+
+struct File {
+    name: String,
+    text: String,
+    outline: OnceCell<Outline>,
+}
+
+#[derive(Clone)]
+struct Place {
+    /// A position in `files`.
+    file: usize,
+    position: Position,
+    object: String,
 }
 
 /// A namespace and a name.
@@ -51,33 +74,40 @@ pub struct Manifests {
     /// Positions in `agents`.
     agent_positions: BTreeMap<Key, usize>,
     secrets: BTreeMap<Key, Secret>,
-    places: BTreeMap<(String, Key), String>,
+    config_maps: BTreeMap<Key, Fragments>,
+    files: Vec<File>,
+    places: BTreeMap<(String, Key), Place>,
 }
 
 impl Manifests {
     /// Adds a file's YAML or JSON documents. Those without a namespace get `namespace`.
-    pub fn read(&mut self, file: &str, text: &str, namespace: &str) {
-        let options = serde_saphyr::options! {
-            with_snippet: false,
-            budget: serde_saphyr::budget! { max_documents: DOCUMENTS_MAX, max_nodes: NODES_MAX, max_events: 2 * NODES_MAX },
-        };
-        match serde_saphyr::from_multiple_with_options::<Value>(text, options) {
-            Ok(documents) => {
-                for (index, document) in documents.into_iter().enumerate() {
-                    self.add(file, index + 1, document, namespace);
-                }
-            }
-            Err(error) => self.refuse(file, "", error.to_string()),
+    pub fn read(&mut self, name: String, text: String, namespace: &str) {
+        let (objects, file) = (documents::objects(&text), self.files.len());
+        self.files.push(File { name: name.clone(), text, outline: OnceCell::new() });
+        match objects {
+            Ok(objects) => objects.into_iter().for_each(|(position, object)| {
+                self.add(
+                    Place { file, object: format!("document {}", position[0] + 1), position },
+                    object,
+                    namespace,
+                )
+            }),
+            Err(message) => self.errors.push(ManifestError { place: name, field: String::new(), message }),
         }
+    }
+
+    /// Whether the files have nothing of Cardinal's.
+    pub fn is_empty(&self) -> bool {
+        self.agents.is_empty()
+            && self.budgets.is_empty()
+            && self.models.is_empty()
+            && self.tool_servers.is_empty()
     }
 
     pub fn locate(&self, agent: &Agent, Broken { field, message, .. }: Broken) -> ManifestError {
         let key = (agent.namespace_name().into(), agent.metadata.name.clone().unwrap_or_default());
-        ManifestError {
-            place: self.places.get(&("Agent".into(), key)).cloned().unwrap_or_default(),
-            field,
-            message,
-        }
+        let place = self.places.get(&("Agent".into(), key)).map(|place| self.describe(place, &field));
+        ManifestError { place: place.unwrap_or_default(), field, message }
     }
 
     /// A Secret's keys and values, or `None` if the files do not hold it.
@@ -88,22 +118,13 @@ impl Manifests {
         Some(encoded.chain(plain).collect())
     }
 
-    fn add(&mut self, file: &str, number: usize, mut object: Value, namespace: &str) {
-        if object.is_null() {
-            return;
-        }
+    fn add(&mut self, mut place: Place, mut object: Value, namespace: &str) {
         let text = |field: &str| object.get(field).and_then(Value::as_str).map(String::from);
         let (Some(api_version), Some(kind)) = (text("apiVersion"), text("kind")) else {
-            let message = "not a Kubernetes object: it needs apiVersion and kind";
-            return self.refuse(&format!("{file}: document {number}"), "", message);
+            return self.refuse(&place, "", "not a Kubernetes object: it needs apiVersion and kind");
         };
-        if kind.ends_with("List")
-            && let Value::Array(items) = object["items"].take()
-        {
-            return items.into_iter().for_each(|item| self.add(file, number, item, namespace));
-        }
-        let is_secret = api_version == "v1" && kind == "Secret";
-        if !is_secret && api_version.split('/').next() != Some(GROUP) {
+        let is_core = api_version == "v1" && ["Secret", "ConfigMap"].contains(&&*kind);
+        if !is_core && api_version.split('/').next() != Some(GROUP) {
             return;
         }
 
@@ -113,18 +134,28 @@ impl Manifests {
         drop_nulls(&mut object);
         schema.into_iter().for_each(|schema| object["spec"]["outputSchema"] = schema);
         let Some(name) = object["metadata"]["name"].as_str().map(String::from) else {
-            let place = format!("{file}: document {number}");
             return self.refuse(&place, "metadata.name", "a name is required, as a string");
         };
-        let place = format!("{file}: {kind} {name}");
+        place.object = format!("{kind} {name}");
         if object["metadata"].get("namespace").is_none_or(|given| given == "") {
             object["metadata"]["namespace"] = namespace.into();
         }
         let key = (object["metadata"]["namespace"].as_str().unwrap_or_default().to_owned(), name);
         if let Some(first) = self.places.insert((kind.clone(), key.clone()), place.clone()) {
-            return self.refuse(&place, "", format!("defined twice; the first is {first}"));
+            return self.refuse(
+                &place,
+                "",
+                format!("defined twice; the first is {}", self.describe(&first, "")),
+            );
         }
-        if is_secret {
+        if kind == "ConfigMap" && is_core {
+            match serde_json::from_value::<ConfigMap>(object) {
+                Ok(map) => drop(self.config_maps.insert(key, map.data.unwrap_or_default())),
+                Err(_) => self.refuse(&place, "data", "must hold strings"),
+            }
+            return;
+        }
+        if is_core {
             // The parser's own message would quote the value.
             match serde_json::from_value(object) {
                 Ok(secret) => drop(self.secrets.insert(key, secret)),
@@ -154,11 +185,15 @@ impl Manifests {
                 self.budgets.extend(budget);
             }
             "UsageRecord" => {}
-            _ => self.refuse(&place, "kind", "must be Agent, Budget, ModelConfig or ToolServer"),
+            _ => {
+                let hint =
+                    nearest(&kind, KINDS).map(|kind| format!("; did you mean {kind}?")).unwrap_or_default();
+                self.refuse(&place, "kind", format!("must be one of {}{hint}", KINDS.join(", ")))
+            }
         }
     }
 
-    fn checked<K: DeserializeOwned>(&mut self, place: &str, rules: &Rules, mut object: Value) -> Option<K> {
+    fn checked<K: DeserializeOwned>(&mut self, place: &Place, rules: &Rules, mut object: Value) -> Option<K> {
         object.as_object_mut()?.remove("status");
         let violations = rules.check(&object);
         for violation in &violations {
@@ -172,12 +207,26 @@ impl Manifests {
             .ok()
     }
 
-    fn refuse(&mut self, place: &str, field: &str, message: impl Into<String>) {
-        self.errors.push(ManifestError { place: place.into(), field: field.into(), message: message.into() });
+    fn refuse(&mut self, place: &Place, field: &str, message: impl Into<String>) {
+        self.errors.push(ManifestError {
+            place: self.describe(place, field),
+            field: field.into(),
+            message: message.into(),
+        });
+    }
+
+    fn describe(&self, Place { file, position, object }: &Place, field: &str) -> String {
+        let File { name, text, outline } = &self.files[*file];
+        let line = outline.get_or_init(|| Outline::of(text)).line(position, field);
+        format!("{name}{}: {object}", line.map(|line| format!(":{line}")).unwrap_or_default())
     }
 }
 
 impl Catalog for Manifests {
+    fn fragments(&self, namespace: &str, name: &str) -> Option<&Fragments> {
+        self.config_maps.get(&(namespace.into(), name.into()))
+    }
+
     fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget)) {
         self.budgets
             .iter()

@@ -3,10 +3,15 @@
 mod bundle;
 mod card;
 mod children;
+mod defaults;
+mod documents;
+mod import;
 mod manifests;
 mod pod;
+mod prompt;
 mod signing;
 mod validate;
+mod workload;
 
 use std::collections::BTreeMap;
 
@@ -14,13 +19,18 @@ pub use bundle::{Broken, Catalog, Compiled, bundle, keep_standby};
 
 pub use card::card_at;
 pub use children::{Child, ChildKind, Transition, bundle_name, children, claim_name, selector};
+pub use defaults::AgentDefaults;
+pub use documents::{Outline, objects};
+pub use import::{ImportSettings, Imported, Weight, import};
 pub use manifests::{ManifestError, Manifests};
+pub use prompt::Fragments;
 pub use signing::CardKey;
+pub use validate::json_schema;
 
 use crate::{
     accounting::Pricing,
     api::Agent,
-    bundle::{PORT, service_account_subject},
+    bundle::{PORT, Telemetry, service_account_subject},
 };
 
 pub const AGENT_LABEL: &str = "cardinal.dev/agent";
@@ -38,6 +48,8 @@ pub struct Installation {
     /// By model name, for ModelConfigs that have no prices of their own.
     pub prices: BTreeMap<String, Pricing>,
     pub card_key: Option<CardKey>,
+    pub agent_defaults: AgentDefaults,
+    pub telemetry: Telemetry,
 }
 
 impl Installation {

@@ -84,7 +84,7 @@ pub(super) fn spec(
 
 pub(super) fn memory_limit(agent: &Agent) -> Option<u64> {
     match agent.spec.deployment.as_ref().and_then(|workload| workload.resources.as_ref()) {
-        Some(resources) => resources.limits.get("memory")?.to_whole(),
+        Some(resources) => Some(resources.limits.get("memory")?.amount().floor()),
         None => Some(MEMORY_LIMIT_MIB << 20),
     }
 }

@@ -21,17 +21,12 @@ pub struct Rules {
 
 impl Rules {
     pub fn of<K: CustomResourceExt>() -> Self {
-        let mut schema = definition::<K>()["spec"]["versions"][0]["schema"]["openAPIV3Schema"].take();
-        // The API server ignores a status that is applied.
-        schema["properties"]["status"] = json!({});
-        let cel = cel::compile_schema(&schema);
-        for field in ["apiVersion", "kind", "metadata"] {
-            schema["properties"][field] = json!({});
-        }
-        to_json_schema(&mut schema);
-        let (source, schema) =
-            (schema.clone(), jsonschema::draft7::new(&schema).expect("the tests compile every CRD's schema"));
-        Self { source, schema, cel, evaluator: cel::Validator::new() }
+        Self { cel: cel::compile_schema(&open_api_schema::<K>()), ..Self::of_schema(json_schema::<K>()) }
+    }
+
+    pub fn of_schema(source: Value) -> Self {
+        let schema = jsonschema::draft7::new(&source).expect("the tests compile every CRD's schema");
+        Self { source, schema, cel: cel::compile_schema(&json!({})), evaluator: cel::Validator::new() }
     }
 
     pub fn check(&self, object: &Value) -> Vec<Violation> {
@@ -45,6 +40,34 @@ impl Rules {
         let broken = broken.into_iter().flat_map(cel::ValidationErrors::into_vec);
         broken.map(|error| Violation { field: error.field_path, message: error.message }).collect()
     }
+}
+
+fn open_api_schema<K: CustomResourceExt>() -> Value {
+    let mut schema = definition::<K>()["spec"]["versions"][0]["schema"]["openAPIV3Schema"].take();
+    // The API server ignores a status that is applied.
+    schema["properties"]["status"] = json!({});
+    schema
+}
+
+/// A kind's schema as plain JSON Schema, which editors read too. It lacks the CEL rules.
+pub fn json_schema<K: CustomResourceExt>() -> Value {
+    let mut schema = open_api_schema::<K>();
+    to_json_schema(&mut schema);
+    let resource = K::api_resource();
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+    schema["properties"]["apiVersion"] = json!({"const": resource.api_version});
+    schema["properties"]["kind"] = json!({"const": resource.kind});
+    schema["properties"]["metadata"] = json!({"type": "object"});
+    schema
+}
+
+/// Of the `known` names, the one that `name` is most likely a slip for.
+pub(super) fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness = |known: &str| strsim::jaro_winkler(&name.to_lowercase(), &known.to_lowercase());
+    known
+        .into_iter()
+        .filter(|known| name.len() < 100 && likeness(known) > 0.8)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 /// Spells out what the API server takes as given.
@@ -74,9 +97,18 @@ fn describe(error: ValidationError, schema: &Value) -> Vec<Violation> {
         field: format!("{path}.{field}").trim_matches('.').into(),
         message,
     };
+    let node =
+        error.schema_path().as_str().rsplit_once('/').and_then(|(node, _keyword)| schema.pointer(node));
     match error.kind() {
         ValidationErrorKind::AdditionalProperties { unexpected } => {
-            unexpected.iter().map(|field| at(field, "unknown field".into())).collect()
+            let known = || node.and_then(|node| node["properties"].as_object()).into_iter().flatten();
+            let hint = |field| {
+                nearest(field, known().map(|(name, _)| &**name)).map(|name| format!("; did you mean {name}?"))
+            };
+            unexpected
+                .iter()
+                .map(|field| at(field, format!("unknown field{}", hint(field).unwrap_or_default())))
+                .collect()
         }
         ValidationErrorKind::Required { property } => {
             vec![at(property.as_str().unwrap_or_default(), "required field is missing".into())]
@@ -94,11 +126,6 @@ fn describe(error: ValidationError, schema: &Value) -> Vec<Violation> {
         _ => {
             let value = error.instance().to_string();
             let shown = if value.len() <= 80 { &value } else { "the value" };
-            let node = error
-                .schema_path()
-                .as_str()
-                .rsplit_once('/')
-                .and_then(|(node, _keyword)| schema.pointer(node));
             let message = match (error.kind(), node.and_then(|node| node.get("example"))) {
                 (ValidationErrorKind::Pattern { .. } | ValidationErrorKind::Type { .. }, Some(example)) => {
                     format!("{shown} is not of the right form, such as {example}")

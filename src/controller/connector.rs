@@ -1,7 +1,7 @@
 //! Talks to one pod. Nothing that it says or fails to say may cost the controller much.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     net::SocketAddr,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -38,6 +38,7 @@ const UNRECORDED_BYTES_MAX: usize = 256 << 10;
 const SILENCE_MAX: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
+const TOKEN_REUSE: Duration = Duration::from_secs(300);
 /// A pod that floods is read no faster than this.
 const READ_INTERVAL_MIN: Duration = Duration::from_millis(50);
 /// A new problem, bundle or store is written at once, so a pod may bring only a burst of those, and
@@ -52,6 +53,8 @@ pub(super) struct Connector {
     pub http: reqwest::Client,
     pub installation: Installation,
     pub trigger: Trigger,
+    /// By Agent, each with when it was minted.
+    pub tokens: Mutex<HashMap<Key, (String, Instant)>>,
 }
 
 pub(super) struct Target {
@@ -144,9 +147,15 @@ impl Connector {
         path: &str,
         body: &impl Serialize,
     ) -> anyhow::Result<()> {
-        let request =
-            self.http.post(format!("http://{address}{path}")).bearer_auth(self.mint_token(agent).await?);
+        // A token is kept only while it works.
+        let kept = lock(&self.tokens).remove(agent).filter(|(_, minted)| minted.elapsed() < TOKEN_REUSE);
+        let token = match kept {
+            Some(kept) => kept,
+            None => (self.mint_token(agent).await?, Instant::now()),
+        };
+        let request = self.http.post(format!("http://{address}{path}")).bearer_auth(&token.0);
         request.json(body).timeout(REQUEST_TIMEOUT).send().await?.error_for_status()?;
+        lock(&self.tokens).insert(agent.clone(), token);
         Ok(())
     }
 

@@ -10,8 +10,10 @@ mod converge;
 mod departure;
 mod drift;
 mod entries;
+mod fragments;
 mod health;
 mod leader;
+mod metrics;
 mod pods;
 mod publish;
 mod reconcile;
@@ -119,12 +121,15 @@ struct Context {
     uncharged: Mutex<HashMap<String, u64>>,
 }
 
+/// Gives the leader's metrics.
+pub type Metrics = Box<dyn Fn() -> String + Send + Sync>;
+
 /// Runs until dropped. Calls `on_synced` once it has read the cluster.
 pub async fn run(
     client: Client,
     installation: Installation,
     settings: Settings,
-    on_synced: impl FnOnce(),
+    on_synced: impl FnOnce(Metrics),
 ) -> anyhow::Result<()> {
     let ((agents, agent_requests), (budgets, budget_requests)) = (mpsc::unbounded(), mpsc::unbounded());
     let trigger = Trigger { agents, budgets };
@@ -147,7 +152,8 @@ pub async fn run(
         context.watches.synced().await;
         *lock(&context.started_at) = Instant::now();
         Staging::resume(&context);
-        on_synced();
+        let shown = context.clone();
+        on_synced(Box::new(move || metrics::exposition(&shown.watches)));
         tracing::info!("reconciling");
         let config = Config::default().concurrency(RECONCILES_AT_ONCE);
         let key = |gone: ObjectRef<_>| Key { namespace: gone.namespace.unwrap_or_default(), name: gone.name };

@@ -17,7 +17,12 @@ use super::{
     refresh::Refresher,
     scrape::{Reading, Scraped},
 };
-use crate::{api::Agent, bundle::Report, http::retry::backoff};
+use crate::{
+    api::Agent,
+    bundle::Report,
+    compile::{ChildKind, claim_name},
+    http::retry::backoff,
+};
 
 /// What the controller remembers about an Agent between passes. Losing it costs nothing but time.
 #[derive(Default)]
@@ -49,6 +54,8 @@ pub(super) async fn reconcile(guarded: Arc<GuardedAgent>, context: Arc<Context>)
         // The watch has yet to bring our own write, and will trigger another pass when it does.
         _ if notes.published.has_replaced(&*guarded) => Ok(None),
         Ok(agent) => {
+            let claim = context.watches.children(ChildKind::Claim).get(&key, &claim_name(agent));
+            let agent = &*context.installation.agent_defaults.apply(agent, claim.is_some());
             let pods = context
                 .watches
                 .pods
@@ -99,7 +106,7 @@ impl Pass<'_> {
             self.depart().await?;
             return Ok(self.revisit);
         }
-        let resolved = self.resolve();
+        let resolved = self.resolve().await?;
         let findings = self.converge(resolved).await;
         // A controller that has just started knows no better than the status does.
         let is_connecting =

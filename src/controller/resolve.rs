@@ -1,5 +1,7 @@
 //! Compiles an Agent's bundle from the controller's caches.
 
+use std::{collections::HashMap, sync::Arc};
+
 use jiff::Timestamp;
 use kube::{
     Resource,
@@ -11,7 +13,7 @@ use super::{Key, allowance, books, excerpt, health::Health, reconcile::Pass, wat
 use crate::{
     api::{Agent, Budget, ModelConfigSpec, ToolServerSpec},
     bundle::{Bundle, fingerprint, paths},
-    compile::{self, Broken, Catalog, ChildKind, Compiled},
+    compile::{self, Broken, Catalog, ChildKind, Compiled, Fragments},
 };
 
 pub(super) struct Resolved {
@@ -24,11 +26,13 @@ pub(super) struct Resolved {
 }
 
 impl Pass<'_> {
-    pub fn resolve(&self) -> Resolved {
+    pub async fn resolve(&self) -> kube::Result<Resolved> {
         let watches = &self.context.watches;
+        let catalog =
+            Cached { watches, fragments: watches.fragments.of(&self.context.client, self.agent).await? };
         let (last, served) = last_bundle(watches, self.agent).unzip();
         let Compiled { mut bundle, broken } =
-            compile::bundle(self.agent, watches, &self.context.installation, last.as_ref());
+            compile::bundle(self.agent, &catalog, &self.context.installation, last.as_ref());
 
         let reports = || self.staying_pods().filter_map(|pod| self.report(pod));
         if let (Some(bundle), Some(last), Some(served)) = (&mut bundle, &last, served) {
@@ -56,7 +60,7 @@ impl Pass<'_> {
             let message = excerpt(&message, 900);
             if is_lasting { Health::stalled(reason, message) } else { Health::reconciling(reason, message) }
         });
-        Resolved { bundle, last, trouble }
+        Ok(Resolved { bundle, last, trouble })
     }
 }
 
@@ -80,20 +84,30 @@ where
     Some(found.0.as_ref().map(take).map_err(|invalid| invalid.error.clone()))
 }
 
-impl Catalog for Watches {
+struct Cached<'a> {
+    watches: &'a Watches,
+    /// Those of the Agent that is being compiled.
+    fragments: HashMap<String, Arc<Fragments>>,
+}
+
+impl Catalog for Cached<'_> {
+    fn fragments(&self, _: &str, config_map: &str) -> Option<&Fragments> {
+        self.fragments.get(config_map).map(Arc::as_ref)
+    }
+
     fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget)) {
-        self.budgets_in(namespace).iter().filter_map(|budget| budget.0.as_ref().ok()).for_each(visit);
+        self.watches.budgets_in(namespace).iter().filter_map(|budget| budget.0.as_ref().ok()).for_each(visit);
     }
 
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {
-        find(&self.models, namespace, name, |model| model.spec.clone())
+        find(&self.watches.models, namespace, name, |model| model.spec.clone())
     }
 
     fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>> {
-        find(&self.tool_servers, namespace, name, |server| server.spec.clone())
+        find(&self.watches.tool_servers, namespace, name, |server| server.spec.clone())
     }
 
     fn agent(&self, namespace: &str, name: &str) -> Option<Agent> {
-        find(&self.agents, namespace, name, Agent::clone)?.ok()
+        find(&self.watches.agents, namespace, name, Agent::clone)?.ok()
     }
 }

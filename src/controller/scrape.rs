@@ -113,8 +113,13 @@ pub(super) struct Voice {
 
 impl Scraper {
     pub fn new(client: Client, installation: Installation, trigger: Trigger) -> anyhow::Result<Self> {
-        let connector =
-            Connector { http: http::direct_client(Trust::Nobody)?, client, installation, trigger };
+        let connector = Connector {
+            http: http::direct_client(Trust::Nobody)?,
+            client,
+            installation,
+            trigger,
+            tokens: Mutex::default(),
+        };
         Ok(Self { connector: Arc::new(connector), scrapes: Mutex::default() })
     }
 
@@ -200,6 +205,7 @@ impl Scraper {
 
     pub fn forget(&self, agent: &Key) {
         lock(&self.scrapes).remove(agent);
+        lock(&self.connector.tokens).remove(agent);
     }
 }
 

@@ -7,11 +7,14 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, future::BoxFuture};
-use k8s_openapi::api::{core::v1::Pod, storage::v1::StorageClass};
+use k8s_openapi::api::{
+    core::v1::{ConfigMap, Pod},
+    storage::v1::StorageClass,
+};
 use kube::{
     Api, Client, Resource,
     api::DynamicObject,
-    core::DeserializeGuard,
+    core::{DeserializeGuard, PartialObjectMeta},
     runtime::{
         WatchStreamExt,
         reflector::{self, ObjectRef, Store},
@@ -21,7 +24,10 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use super::{GuardedAgent, Key, Scope, Trigger, budgets::GuardedBudget, cache::Cache, pods::PodFacts};
+use super::{
+    GuardedAgent, Key, Scope, Trigger, budgets::GuardedBudget, cache::Cache, fragments::FragmentCache,
+    pods::PodFacts,
+};
 use crate::{
     api::{Agent, ModelConfig, ToolServer},
     compile::{AGENT_LABEL, ChildKind, MANAGED_BY_LABEL, MANAGER},
@@ -34,6 +40,7 @@ pub(super) struct Watches {
     pub budgets: Store<GuardedBudget>,
     /// A Role cannot grant the reading of these.
     pub storage_classes: Option<Store<StorageClass>>,
+    pub fragments: Arc<FragmentCache>,
     pub pods: Arc<Cache<PodFacts>>,
     children: BTreeMap<ChildKind, Arc<Cache<DynamicObject>>>,
     unsynced: watch::Receiver<usize>,
@@ -88,6 +95,14 @@ impl Watches {
         });
         let budgets = feeds.reflect_budgets(scope.api(client), everything(), &agents);
 
+        let fragments = Arc::new(FragmentCache::default());
+        let (cache, others) = (fragments.clone(), everything().labels(&format!("!{AGENT_LABEL}")));
+        feeds.add(scope.api::<PartialObjectMeta<ConfigMap>>(client), others, move |event| match &event {
+            Event::Apply(map) | Event::Delete(map) => cache.forget(Some(&Key::of(map))),
+            Event::InitDone => cache.forget(None),
+            Event::Init | Event::InitApply(_) => Vec::new(),
+        });
+
         let pods = Cache::new();
         let cache = pods.clone();
         feeds.add(scope.api::<Pod>(client), ours(), move |event| cache.update(event, PodFacts::of));
@@ -103,6 +118,7 @@ impl Watches {
             tool_servers,
             budgets,
             storage_classes,
+            fragments,
             pods,
             children,
             unsynced: feeds.unsynced.subscribe(),

@@ -87,6 +87,15 @@ impl Message {
     pub fn assistant(text: impl Into<String>) -> Self {
         Self::Assistant { text: text.into(), calls: Vec::new(), measured: None, replay: None }
     }
+
+    /// Of its text and files.
+    pub fn bytes(&self) -> usize {
+        let of_file = |File { source: Source::Base64(data) | Source::Url(data), .. }: &File| data.len();
+        match self {
+            Self::User { text, files } => text.len() + files.iter().map(of_file).sum::<usize>(),
+            Self::Assistant { text, .. } | Self::Tool(ToolResult { text, .. }) => text.len(),
+        }
+    }
 }
 
 /// What an ended task leaves for the next one, valid for every provider.

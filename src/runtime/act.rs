@@ -3,6 +3,8 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use jiff::Timestamp;
+use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -13,7 +15,9 @@ use super::{
     work::{Stage, ToolStep},
 };
 use crate::{
+    a2a::extensions::{DELEGATION, Delegation},
     conversation::{self, Message},
+    telemetry::traces::SpanContext,
     tools::{Delivery, Errand, Target, Tool, ask},
 };
 
@@ -25,7 +29,8 @@ enum Finished {
     Child(Delivery),
 }
 
-type Job = BoxFuture<'static, (usize, Finished)>;
+/// Gives the step's position and span with its outcome.
+type Job = BoxFuture<'static, (usize, Option<SpanContext>, Finished)>;
 
 impl Turn {
     /// Returns when every call of the round has a result, having put them in the conversation.
@@ -59,6 +64,7 @@ impl Turn {
         let (jobs, mut errands) = (FuturesUnordered::new(), Vec::new());
         for index in 0..self.work.round.len() {
             let step = &self.work.round[index];
+            let span = self.inner_span();
             let new_id = || uuid::Uuid::now_v7().to_string();
             let stage = match (&step.stage, step.target.as_ref().and_then(|target| config.tools.find(target)))
             {
@@ -84,18 +90,19 @@ impl Turn {
                         let outcome = stop.run_until_cancelled(server.call(tool, arguments)).await;
                         outcome.unwrap_or_else(|| Err(OUTCOME_UNKNOWN.into()))
                     };
-                    jobs.push(job.map(move |outcome| (index, Finished::Tool(outcome))).boxed());
+                    jobs.push(job.map(move |outcome| (index, span, Finished::Tool(outcome))).boxed());
                     Stage::Running
                 }
                 (Stage::New | Stage::ChildAnswered { .. }, Some(Tool::Agent(agent))) => {
                     let log = self.log_of(step);
                     match self.brief_child(index, agent, &grant) {
-                        Ok((errand, request)) => {
+                        Ok((errand, mut request)) => {
+                            request.trace_parent = span.map(|span| span.to_string());
                             errands.push((index, errand.clone()));
                             let stop = stop.clone();
                             let job = async move {
                                 log();
-                                (index, Finished::Child(errand.run(request, &stop).await))
+                                (index, span, Finished::Child(errand.run(request, &stop).await))
                             };
                             jobs.push(job.boxed());
                             Stage::Running
@@ -119,7 +126,7 @@ impl Turn {
         stop: CancellationToken,
     ) -> Result<Option<String>, Exit> {
         let (mut interruption, mut record) = (pin!(self.interruption()), pin!(sleep(CHILD_RECORD_DELAY)));
-        let (mut exit, mut note) = (None, None);
+        let (mut exit, mut note, started) = (None, None, Timestamp::now());
         loop {
             tokio::select! {
                 biased;
@@ -128,7 +135,7 @@ impl Turn {
                     stop.cancel();
                 }
                 finished = jobs.next() => {
-                    let Some((index, finished)) = finished else { break };
+                    let Some((index, span, finished)) = finished else { break };
                     self.note_task_ids(&mut errands);
                     errands.retain(|(running, _)| *running != index);
                     let stage = match finished {
@@ -137,6 +144,7 @@ impl Turn {
                         Finished::Child(delivery) => self.debrief_child(index, delivery, &mut note),
                     };
                     self.set_stage(index, stage);
+                    self.trace_tool(index, span, started);
                 }
                 () = &mut record, if !errands.is_empty() && exit.is_none() => {
                     record.set(sleep(CHILD_RECORD_DELAY));
@@ -166,7 +174,22 @@ impl Turn {
     pub fn set_stage(&mut self, index: usize, stage: Stage) {
         let step = &mut self.work.round[index];
         step.stage = stage;
-        step.result().inspect(|result| self.live.show(activity::result(result)));
+        let Some(mut parts) = step.result().map(|result| activity::result(&result)) else { return };
+        if let (Some(child), Some(Target::Agent { name, .. })) = (&step.child, &step.target) {
+            let namespace = self
+                .config
+                .bundle
+                .delegates
+                .iter()
+                .find(|it| it.name == *name)
+                .and_then(|it| it.namespace.clone());
+            let (agent, task_id, incurred) =
+                (name.clone(), child.task_id.clone(), child.incurred.spend.clone());
+            parts[0]
+                .metadata
+                .insert(DELEGATION.into(), json!(Delegation { agent, namespace, task_id, incurred }));
+        }
+        self.live.show(parts);
     }
 
     /// Every call gets a result, so that the history is valid however the round went.

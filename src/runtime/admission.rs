@@ -14,11 +14,12 @@ const NESTING_MAX: usize = 64;
 pub(super) struct Terms {
     pub budget: Option<Budget>,
     pub depth: u64,
+    pub trace_parent: Option<String>,
     pub on_behalf_of: Option<String>,
 }
 
 pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
-    let SendRequest { message, configuration, metadata } = request;
+    let SendRequest { message, configuration, metadata, trace_parent } = request;
     let invalid = |problem: &str| Err(ErrorKind::InvalidParams.because(format!("invalid params: {problem}")));
     if message.message_id.is_empty() {
         return invalid("message.messageId is required");
@@ -54,6 +55,7 @@ pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
     let origin = metadata.get(extensions::ON_BEHALF_OF).and_then(|name| name.as_str());
     Ok(Terms {
         budget,
+        trace_parent: trace_parent.clone(),
         depth: metadata.get(extensions::DEPTH).and_then(|depth| depth.as_f64()).unwrap_or(0.0) as u64,
         on_behalf_of: origin.map(|name| format!("{name:.ID_BYTES_MAX$}")),
     })

@@ -41,6 +41,8 @@ impl Turn {
         }
         let ending = Arc::new(self.ending(&verdict));
         if self.store(&ending).await {
+            self.runtime.counters.count_turn(self.started.elapsed(), verdict.reason());
+            self.trace_ending(&verdict, ending.stored.task.status.state);
             self.live.end(Arc::unwrap_or_clone(ending).stored.task);
             self.runtime.announce_change();
         } else if let Ok(Some(stored)) = self.runtime.store.task(self.task_id()).await

@@ -9,6 +9,7 @@ use crate::{
     conversation::estimate_text,
     http::Secrets,
     model::Model,
+    telemetry::traces::Exporter,
     tools::{Offer, Toolbox},
 };
 
@@ -28,6 +29,7 @@ pub struct Config {
     pub(super) output: Option<Arc<jsonschema::Validator>>,
     pub tools: Arc<Toolbox>,
     pub problem: Option<Problem>,
+    pub(super) exporter: Option<Arc<Exporter>>,
     prompt_tokens: u64,
 }
 
@@ -75,7 +77,26 @@ impl Config {
         let prompt_tokens = estimate_text(&prompt)
             + TEMPLATE_TOKENS
             + bundle.output_schema.as_ref().map_or(0, |schema| estimate_text(&schema.to_string()));
-        Self { bundle, fingerprint, model, fallbacks, prompt, output, tools, problem, prompt_tokens }
+        let exporter = bundle.telemetry.tracing.as_ref().and_then(|settings| {
+            let kept = previous.and_then(|old| old.exporter.clone()).filter(|old| old.settings == *settings);
+            let start = || {
+                Exporter::start(&bundle, settings)
+                    .inspect_err(|error| tracing::warn!(%error, "cannot export traces"))
+            };
+            kept.or_else(|| start().ok().map(Arc::new))
+        });
+        Self {
+            bundle,
+            fingerprint,
+            model,
+            fallbacks,
+            prompt,
+            output,
+            tools,
+            problem,
+            exporter,
+            prompt_tokens,
+        }
     }
 
     /// The model that is tried first, or that would be if it had loaded.

@@ -8,6 +8,7 @@ mod closing;
 mod config;
 mod limits;
 mod live;
+mod metrics;
 mod opening;
 mod push;
 mod queries;
@@ -17,6 +18,7 @@ mod replies;
 mod reporting;
 mod retries;
 mod shares;
+mod spans;
 mod think;
 mod turn;
 mod upkeep;
@@ -82,6 +84,7 @@ pub struct Runtime {
     running: Mutex<HashMap<String, Arc<Live>>>,
     turns: TaskTracker,
     line: shares::Line,
+    counters: metrics::Counters,
     /// Each stream of reports holds a reference.
     readers: Arc<()>,
     /// Each turn that takes up a paused task.
@@ -98,6 +101,7 @@ impl Runtime {
             running: Mutex::default(),
             turns: TaskTracker::new(),
             line: shares::Line::default(),
+            counters: metrics::Counters::default(),
             readers: Arc::default(),
             resumed: broadcast::Sender::new(RESUMPTIONS_QUEUED_MAX),
             stopped: watch::Sender::new(false),
@@ -191,7 +195,8 @@ impl Runtime {
                         _ if self.live(caller, id).is_some() => continue,
                         TaskState::Working => self.cancel_elsewhere(saved.stored.task).await?,
                         TaskState::InputRequired => {
-                            let turn = Turn::of_pause(self, saved, None)?;
+                            let mut turn = Turn::of_pause(self, saved, None)?;
+                            turn.join_trace(None);
                             turn.live.halt(Halt::Cancel);
                             match self.launch(turn).await? {
                                 Err(StoreError::NotOwner) => continue,
@@ -271,6 +276,9 @@ impl Runtime {
         let last_writes = async {
             self.turns.wait().await;
             self.surrender_grants().await;
+            if let Some(exporter) = &self.config().exporter {
+                exporter.flush().await;
+            }
         };
         let _ = tokio::time::timeout(LAST_WRITES_WAIT, last_writes).await;
         self.stopped.send_replace(true);

@@ -12,15 +12,21 @@ use super::{
     work::Work,
 };
 use crate::{
-    a2a::{Error, ErrorKind, Message, Task, TaskState, TaskStatus, extensions::Reason, hitl::Response},
+    a2a::{
+        Error, ErrorKind, Message, Task, TaskState, TaskStatus, budget::Budget, extensions::Reason,
+        hitl::Response,
+    },
     accounting::Outcome,
     bundle::fingerprint,
     conversation,
+    http::memory::{Need, SMALL_BYTES},
     store::{self, Claim, Saved, StoredTask},
 };
 
 /// The most delegations that may lie above a task.
 const DEPTH_MAX: u64 = 8;
+/// How often the request to the model holds the conversation, while it is being encoded.
+const REQUEST_COPIES: usize = 2;
 
 fn working() -> TaskStatus {
     TaskStatus { state: TaskState::Working, message: None, timestamp: now() }
@@ -64,7 +70,7 @@ impl Turn {
         };
         let mut turn = Self::list(runtime, Live::new(stored.clone()), work, messages)?;
         (turn.own_from, turn.claim) = (own_from, Some(Claim::New(stored, request_key)));
-        turn.take_budget(terms.budget)?;
+        turn.take_terms(terms.budget, terms.trace_parent.as_deref())?;
         Ok(turn)
     }
 
@@ -89,7 +95,7 @@ impl Turn {
         if let Some(Verdict::Over { why: Some((_, why)), .. }) = turn.obstacle() {
             return Err(ErrorKind::UnsupportedOperation.because(format!("the task stays paused: {why}")));
         }
-        turn.take_budget(terms.budget)?;
+        turn.take_terms(terms.budget, terms.trace_parent.as_deref())?;
         let said = terms
             .on_behalf_of
             .map_or(caller.name().into(), |origin| format!("{} for {origin}", caller.name()));
@@ -112,6 +118,18 @@ impl Turn {
         Ok(turn)
     }
 
+    fn take_terms(&mut self, budget: Option<Budget>, trace_parent: Option<&str>) -> Result<(), Error> {
+        let bytes: usize = self.messages.iter().map(conversation::Message::bytes).sum();
+        if bytes >= SMALL_BYTES {
+            let why = "the agent has too little memory left for this conversation; try again, or raise its memory limit";
+            self.room = Need::NewWork
+                .promise(REQUEST_COPIES * bytes)
+                .ok_or_else(|| ErrorKind::Unavailable.because(why))?;
+        }
+        self.join_trace(trace_parent);
+        self.take_budget(budget)
+    }
+
     /// A turn that takes a task out of its pause.
     pub fn of_pause(runtime: &Arc<Runtime>, mut saved: Saved, reply: Option<Message>) -> Result<Self, Error> {
         let task = &mut saved.stored.task;
@@ -125,7 +143,8 @@ impl Turn {
 
     /// A turn that winds up a task which a crash cut off.
     pub fn of_orphan(runtime: &Arc<Runtime>, saved: Saved) -> Result<Self, Error> {
-        let turn = Self::of_saved(runtime, saved)?;
+        let mut turn = Self::of_saved(runtime, saved)?;
+        turn.join_trace(None);
         for message in turn.messages.iter().skip(turn.work.shown_messages) {
             match message {
                 conversation::Message::User { .. } => {}

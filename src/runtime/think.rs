@@ -110,7 +110,7 @@ impl Turn {
             let reservation = self.reserve(input_tokens, model.window.output_room(input_tokens)).await?;
             let said = self.call(model, offer, fitted, reservation).await;
             self.calls.push(said.call.clone());
-            self.has_unsettled_call = true;
+            (self.has_unsettled_call, self.room) = (true, Default::default());
 
             let Some(failure) = said.clean_failure() else {
                 model.window.note_fit(said.call.spent.spend.tokens.input_tokens, too_long.map(|_| room));
@@ -171,6 +171,7 @@ impl Turn {
         }
         let Finished { bill, calls, replay } = attempt.finish();
         call.settle(bill, model.spec.pricing.as_ref(), self.currency().map(String::as_str));
+        self.trace_call(&model.spec, &call, max_tokens, &response);
         Said { response, text, calls, replay, call, estimated_input: fitted.estimated_tokens, lowered_by }
     }
 }

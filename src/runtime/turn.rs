@@ -1,5 +1,5 @@
 //! One turn, from a message to an ending. `opening`, `think`, `replies`, `act`, `children`,
-//! `limits`, `shares` and `closing` each add their part to `Turn`.
+//! `limits`, `shares`, `spans` and `closing` each add their part to `Turn`.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,6 +8,7 @@ use tokio::{sync::oneshot, time::Instant};
 use super::{
     Config, Runtime,
     live::{Halt, Live},
+    spans::Trace,
     verdict::Verdict,
     work::Work,
 };
@@ -15,6 +16,7 @@ use crate::{
     a2a::{Error, ErrorKind},
     accounting::{Call, Plan, Reservation, Shortfall},
     conversation::Message,
+    http::memory::Promise,
     store::{self, Checkpoint, Claim, PushTarget, Step, StoreError},
 };
 
@@ -58,6 +60,9 @@ pub(super) struct Turn {
     pub push: Option<PushTarget>,
     pub accepted: Option<Accepted>,
     pub started: Instant,
+    pub trace: Option<Trace>,
+    /// For the first request to the model.
+    pub room: Promise,
 }
 
 impl Turn {
@@ -89,6 +94,8 @@ impl Turn {
             push: None,
             accepted: None,
             started: Instant::now(),
+            trace: None,
+            room: Promise::default(),
         })
     }
 

@@ -29,6 +29,8 @@ pub(super) struct Work {
     pub running_ms: u64,
     pub depth: u64,
     pub on_behalf_of: Option<String>,
+    /// The `traceparent` of the latest turn.
+    pub trace: Option<String>,
     /// The least that the next call's input will be.
     pub next_input_tokens: u64,
     /// How many of the task's calls earlier endings have booked.

@@ -100,12 +100,14 @@ impl Call {
         In: prost::Message + Default + Serialize + 'static,
         Out: prost::Message + DeserializeOwned + 'static,
     {
+        let headers = request.headers().clone();
         let service = tower::service_fn(move |request: tonic::Request<In>| {
             let (server, caller) = (self.server.clone(), self.caller.clone());
             let params = serde_json::to_value(request.into_inner())
                 .map_err(|error| Status::invalid_argument(error.to_string()));
             let operation = params
-                .and_then(|params| Operation::parse(&self.method, with_integers(params)).map_err(status));
+                .and_then(|params| Operation::parse(&self.method, with_integers(params)).map_err(status))
+                .map(|operation| operation.traced(&headers));
             async move {
                 let replies: BoxStream<'static, _> =
                     match server.methods.call(caller, operation?, false).await.map_err(status)? {

@@ -50,7 +50,7 @@ async fn answer(server: &Server, head: &Parts, body: Body, id: &mut Value) -> Re
             (Operation::parse(method, v03::params_up(method, params))?, Some(method))
         }
     };
-    let answer = server.methods.call(caller, operation, v03_method.is_some()).await?;
+    let answer = server.methods.call(caller, operation.traced(&head.headers), v03_method.is_some()).await?;
     Ok(responses::answer(answer, JsonRpc { id: id.clone(), v03_method }).await)
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use axum::http::HeaderMap;
 use futures::{
     FutureExt, StreamExt,
     future::BoxFuture,
@@ -59,6 +60,14 @@ impl Operation {
                 );
             }
         })
+    }
+
+    pub fn traced(mut self, headers: &HeaderMap) -> Self {
+        if let Self::Send(request) | Self::Stream(request) = &mut self {
+            request.trace_parent =
+                headers.get(a2a::TRACE_HEADER).and_then(|value| value.to_str().ok()).map(String::from);
+        }
+        self
     }
 }
 

@@ -48,7 +48,8 @@ async fn answer(server: &Server, head: &Parts, body: Body) -> Result<Response, E
         params.remove("task_id");
         params.insert(name.into(), percent_encoding::percent_decode_str(value).decode_utf8_lossy().into());
     }
-    let answer = server.methods.call(caller, Operation::parse(method, Value::Object(params))?, false).await?;
+    let operation = Operation::parse(method, Value::Object(params))?.traced(&head.headers);
+    let answer = server.methods.call(caller, operation, false).await?;
     Ok(responses::answer(answer, Rest).await)
 }
 

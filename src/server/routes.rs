@@ -17,6 +17,7 @@ use super::{Server, grpc, jsonrpc, requests, responses, rest};
 use crate::{
     a2a::{self, Error, ErrorKind},
     bundle::{Audience, Bundle, CALLERS_PATH, GRANT_PATH, HALT_PATH, READY_PATH, REPORT_PATH, fingerprint},
+    telemetry::metrics,
 };
 
 pub fn router(server: Arc<Server>) -> Router {
@@ -25,6 +26,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .route(a2a::CARD_PATH, get(card))
         .route("/usage", get(usage))
         .route(REPORT_PATH, get(reports))
+        .route("/metrics", get(metrics))
         .route(CALLERS_PATH, get(spend_by_caller))
         .route(GRANT_PATH, post(grant))
         .route(READY_PATH, get(readiness))
@@ -94,6 +96,15 @@ async fn card(State(server): State<Arc<Server>>, headers: HeaderMap) -> Response
 async fn usage(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<Response, Error> {
     server.gate.bookkeeper(&headers, &server.runtime.config().bundle).await?;
     Ok(responses::json(responses::encode(&server.runtime.totals().await?)))
+}
+
+async fn metrics(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<Response, Error> {
+    let bundle = &server.runtime.config().bundle;
+    // A gateway that publishes the agent must not publish its spend.
+    if !(bundle.telemetry.has_open_metrics && is_direct(&headers, bundle)) {
+        server.gate.bookkeeper(&headers, bundle).await?;
+    }
+    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], server.runtime.metrics().await).into_response())
 }
 
 #[derive(Deserialize)]

@@ -57,20 +57,29 @@ impl EventStream {
 
 impl A2aClient {
     pub async fn stream(&self, request: &SendRequest) -> Result<EventStream> {
-        self.open("SendStreamingMessage", request).await
+        self.open("SendStreamingMessage", request, request.trace_parent.as_deref()).await
     }
 
     pub async fn subscribe(&self, task_id: &str) -> Result<EventStream> {
-        self.open("SubscribeToTask", &json!({"id": task_id})).await
+        self.open("SubscribeToTask", &json!({"id": task_id}), None).await
     }
 
     pub async fn send(&self, request: &SendRequest) -> Result<Event> {
-        let (status, body) = self.exchange("SendMessage", request).await?;
+        let (status, body) = self.exchange("SendMessage", request, request.trace_parent.as_deref()).await?;
         event(self.version, status, &body)
     }
 
     pub async fn get(&self, task_id: &str) -> Result<Task> {
         self.task("GetTask", &json!({"id": task_id, "historyLength": 0})).await
+    }
+
+    pub async fn whole_task(&self, task_id: &str) -> Result<Task> {
+        self.task("GetTask", &json!({"id": task_id})).await
+    }
+
+    pub async fn list(&self, params: &Value) -> Result<ListResponse> {
+        let (status, body) = self.exchange("ListTasks", params, None).await?;
+        result(status, &body)
     }
 
     pub async fn cancel(&self, task_id: &str) -> Result<Task> {
@@ -79,17 +88,15 @@ impl A2aClient {
 
     /// The id of the task that a message started, among the newest of its conversation.
     pub async fn find(&self, context_id: &str, message_id: &str) -> Result<Option<String>> {
-        let (status, body) =
-            self.exchange("ListTasks", &json!({"contextId": context_id, "pageSize": 100})).await?;
-        let listed: ListResponse = result(status, &body)?;
-        let mut tasks = listed.tasks.into_iter();
+        let mut tasks =
+            self.list(&json!({"contextId": context_id, "pageSize": 100})).await?.tasks.into_iter();
         Ok(tasks
             .find(|task| task.history.iter().any(|message| message.message_id == message_id))
             .map(|task| task.id))
     }
 
-    async fn open(&self, method: &str, params: &impl Serialize) -> Result<EventStream> {
-        let response = tokio::time::timeout(IDLE_TIMEOUT, self.post(method, params))
+    async fn open(&self, method: &str, params: &impl Serialize, trace: Option<&str>) -> Result<EventStream> {
+        let response = tokio::time::timeout(IDLE_TIMEOUT, self.post(method, params, trace))
             .await
             .unwrap_or_else(|_| Err(silent()))?;
         let media_type = response.headers().get(CONTENT_TYPE);
@@ -102,19 +109,29 @@ impl A2aClient {
     }
 
     async fn task(&self, method: &str, params: &Value) -> Result<Task> {
-        let (status, body) = self.exchange(method, params).await?;
+        let (status, body) = self.exchange(method, params, None).await?;
         match self.version {
             Version::Current => result(status, &body),
             Version::V03 => upgraded(v03::event_up(result(status, &body)?)["task"].take()),
         }
     }
 
-    async fn exchange(&self, method: &str, params: &impl Serialize) -> Result<(u16, Vec<u8>)> {
-        let exchange = async { read(self.post(method, params).await?).await };
+    async fn exchange(
+        &self,
+        method: &str,
+        params: &impl Serialize,
+        trace: Option<&str>,
+    ) -> Result<(u16, Vec<u8>)> {
+        let exchange = async { read(self.post(method, params, trace).await?).await };
         tokio::time::timeout(REPLY_TIMEOUT, exchange).await.unwrap_or_else(|_| Err(silent()))
     }
 
-    async fn post(&self, method: &str, params: &impl Serialize) -> Result<reqwest::Response> {
+    async fn post(
+        &self,
+        method: &str,
+        params: &impl Serialize,
+        trace: Option<&str>,
+    ) -> Result<reqwest::Response> {
         let (request, activated) = (self.http.post(&self.url), extensions::DECLARED.join(", "));
         let (mut request, method, params) = match self.version {
             Version::Current => (
@@ -128,6 +145,9 @@ impl A2aClient {
                 (request.header(v03::EXTENSIONS_HEADER, activated), method, v03::params_down(json!(params)))
             }
         };
+        if let Some(parent) = trace {
+            request = request.header(a2a::TRACE_HEADER, parent);
+        }
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }

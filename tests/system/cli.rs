@@ -119,6 +119,27 @@ async fn files_that_cannot_be_used_say_why() {
         (list(&[model(json!({})), agent("a", json!({"budget": {"perTask": {"cost": 1}}}))]), "has pricing"),
         (list(&[model(json!({})), agent("a", json!({"tools": [{"agent": {"name": "a"}}]}))]), "a -> a"),
         (model(json!({"timeout": 30})).to_string(), "such as \"30s\""),
+        (
+            include_str!("../../examples/terse.yaml").replace("modelConfig", "modelconfg"),
+            ":21: Agent terse: spec.modelconfg: unknown field; did you mean modelConfig?",
+        ),
+        (
+            list(&[
+                model(json!({})),
+                agent("a", json!({"deployment": {"resources": {"limits": {"memory": "512m"}}}})),
+            ]),
+            "m means thousandths",
+        ),
+        (
+            list(&[
+                model(json!({})),
+                agent(
+                    "a",
+                    json!({"systemMessage": "{{include \"a/b\"}}", "promptSources": [{"configMap": "a"}]}),
+                ),
+            ]),
+            "ConfigMap \"a\" does not exist",
+        ),
         ("a: [1\nb: 2".into(), "line 2"),
         ("just words".into(), "needs apiVersion and kind"),
         ("{apiVersion: cardinal.dev/v1alpha1, kind: Agnet, metadata: {name: a}}".into(), "kind: must be"),

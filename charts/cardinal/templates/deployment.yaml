@@ -35,6 +35,17 @@ spec:
             {{- with .Values.prices }}
             - {{ toJson . | printf "--prices=%s" | quote }}
             {{- end }}
+            {{- with .Values.agentDefaults }}
+            {{- /* The kubelet would expand $(NAME) in an argument. */}}
+            - {{ toJson . | replace "$" "\\u0024" | printf "--agent-defaults=%s" | quote }}
+            {{- end }}
+            {{- if .Values.metrics.enabled }}
+            - --open-metrics
+            {{- end }}
+            {{- with .Values.tracing.endpoint }}
+            - {{ printf "--otlp-endpoint=%s" . | quote }}
+            - --trace-sample-ratio={{ $.Values.tracing.sampleRatio }}
+            {{- end }}
             {{- if .Values.cardSigning.secretName }}
             - --card-signing-key=/etc/cardinal/signing/key.pem
             {{- end }}

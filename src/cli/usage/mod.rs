@@ -46,8 +46,6 @@ pub struct Args {
     output: Output,
     #[command(flatten)]
     selection: Selection,
-    #[command(flatten)]
-    cluster: ClusterArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -57,7 +55,7 @@ enum Output {
     Csv,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<()> {
+pub async fn run(mut args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     let to = args.month.map(Date::last_of_month).or(args.to).unwrap_or_else(|| utc_day(Timestamp::now()));
     let from = args.from.unwrap_or(to.first_of_month());
     ensure!(from <= to, "--from, {from}, is after the last day, {to}");
@@ -68,7 +66,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<()> {
     {
         args.by.insert(position, By::Namespace);
     }
-    let cluster = args.cluster.connect().await?;
+    let cluster = cluster.connect().await?;
     // A spreadsheet sums a column, so each of its lines has one currency.
     let mut report = Report::new(args.by.clone(), from, to, args.output == Output::Csv);
     if args.by.contains(&By::Caller) {

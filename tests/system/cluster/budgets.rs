@@ -49,10 +49,8 @@ async fn the_report_the_statuses_and_the_bill_agree_after_deleting_and_relabelli
     };
     send("one").await;
     namespace.usage_after("one", 1).await;
-    let budgets = [
-        budget("sre", json!({"perMonth": {"cost": 5}})),
-        budget("web", json!({"perDay": {"tokens": 9000}})),
-    ];
+    let budgets =
+        [budget("sre", json!({"perMonth": {"cost": 5}})), budget("web", json!({"perDay": {"tokens": 9000}}))];
     namespace.apply(&budgets).await;
     namespace.kubectl("wait --for=condition=Ready budgets --all --timeout=150s").await;
     namespace.until("budget/sre", |budget| used(budget) == 0.11).await;

@@ -30,9 +30,15 @@ async fn the_api_server_refuses_what_compile_refuses_and_takes_every_example() {
     let examples = ["", "/app", "/hosted", "/laptop", "/team", "/gateway/agent.yaml"]
         .map(|path| format!("-f examples{path}"));
     namespace.kubectl(&format!("apply --dry-run=server --warnings-as-errors {}", examples.join(" "))).await;
+    for name in ["flux-system", "sre"] {
+        Namespace::create(name).await;
+    }
+    let folders = "-f examples/repository/platform/tenants -f examples/repository/teams/sre";
+    let apply = format!("apply --dry-run=server {folders}");
+    stdout(&execute("kubectl", &apply.split(' ').collect::<Vec<_>>(), "").await);
     let compile = ["compile", "-n", "validation", "-R", "-f", "examples"];
     let children = stdout(&execute(CARDINAL, &compile, "").await);
-    stdout(&namespace.try_kubectl(&[&dry_run[..], &["--warnings-as-errors"]].concat(), &children).await);
+    stdout(&execute("kubectl", &[&dry_run[..], &["--warnings-as-errors"]].concat(), &children).await);
 }
 
 #[tokio::test]

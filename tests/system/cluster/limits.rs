@@ -148,7 +148,9 @@ async fn endless_replies_of_providers_tools_and_children_cannot_exhaust_memory()
             })
             .await;
             assert!(
-                status_text(&ended).contains("larger than") || status_text(&ended).contains("memory"),
+                ["larger than", "more than", "memory"]
+                    .iter()
+                    .any(|words| status_text(&ended).contains(words)),
                 "{}",
                 status_text(&ended)
             );

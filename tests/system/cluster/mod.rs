@@ -5,10 +5,14 @@ mod budgets;
 mod conditions;
 mod fleet;
 mod gitops;
+mod health;
 mod hostile;
 mod journey;
 mod limits;
+mod manual;
+mod monitoring;
 mod solo;
+mod tasks;
 mod teams;
 
 /// Restarting the controller would disturb the tests that count its writes.

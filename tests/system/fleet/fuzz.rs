@@ -170,8 +170,8 @@ fn no_manifest_breaks_the_compiler() {
     for seed in 0..2 * cases() {
         let mut manifests = cardinal::compile::Manifests::default();
         manifests.read(
-            "fuzz",
-            &String::from_utf8_lossy(&mutate(&samples[seed as usize % 2], seed)),
+            "fuzz".into(),
+            String::from_utf8_lossy(&mutate(&samples[seed as usize % 2], seed)).into(),
             "default",
         );
         for agent in &manifests.agents {

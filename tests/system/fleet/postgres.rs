@@ -8,6 +8,7 @@ use crate::support::{
     client::{Client, approve, follow_up, last_update, message, state},
     eventually,
     postgres::storage,
+    process::{execute, stdout, tool},
     provider::{Api, Gate, Reply},
     proxy::Certificate,
 };
@@ -159,4 +160,25 @@ async fn an_adopted_volume_brings_its_tasks_books_and_pauses_once() {
     assert_eq!(usage["totalTokens"], fleet.provider.billed_tokens() - 110);
     while state(&client.send("Hi").await) == "COMPLETED" {}
     assert!(fleet.provider.billed_tokens() <= 3000);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL; `make test` runs it"]
+async fn a_dump_restores_its_tasks_and_says_what_the_store_had() {
+    let fleet = Fleet::prepare(json!({}), &[]).await;
+    let ((process, client), url) = (fleet.pod.serve().await, fleet.database.url("team"));
+    let kept = client.send("Kept").await;
+    let dump = stdout(&execute(&tool("postgres/bin/pg_dump"), &["--schema", SCHEMA, &url], "").await);
+    let lost = client.send("Lost").await;
+    drop(process);
+
+    fleet.database.sql(&format!("DROP SCHEMA {SCHEMA} CASCADE")).await;
+    stdout(&execute(&tool("postgres/bin/psql"), &["--set=ON_ERROR_STOP=1", &url], &dump).await);
+    let (_process, client) = fleet.pod.serve().await;
+    assert_eq!(client.task(&kept["id"]).await, kept);
+    assert_eq!(client.error_code("GetTask", json!({"id": lost["id"]})).await, -32001);
+    assert_eq!(state(&client.send_with(follow_up(&kept, "More")).await), "COMPLETED");
+    let report = client.get("/report").await.chunk().await.unwrap().unwrap();
+    let report: Value = serde_json::from_slice(&report["data:".len()..]).unwrap();
+    assert_eq!([&report["opening"]["totals"]["totalTokens"], &report["totals"]["totalTokens"]], [110, 220]);
 }

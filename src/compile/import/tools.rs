@@ -1,0 +1,196 @@
+//! RemoteMCPServers, and each kind of reference to a tool.
+
+use serde_json::{Value, json};
+
+use super::{Inventory, Source, Weight, resource, section, text};
+use crate::api::Duration;
+
+const AGENT_PORT: u16 = 8080;
+const MCP_SERVER_PORT: u64 = 3000;
+const NO_SSE: &str =
+    "the legacy SSE transport is not supported, so the server must also speak streamable HTTP at this URL";
+
+pub(super) fn server_spec(source: &mut Source, inventory: &Inventory) -> Value {
+    if source.take("spec.protocol") == "SSE" {
+        source.lose("spec.protocol", NO_SSE);
+    }
+    json!({
+        "url": source.take("spec.url"),
+        "headers": headers(source, "spec.headersFrom", inventory),
+        "caSecretRef": authorities(source),
+        "timeout": duration(source.take("spec.timeout")),
+    })
+}
+
+/// Go writes durations with fractions too.
+fn duration(written: Value) -> Value {
+    serde_json::from_value::<Duration>(written.clone()).map_or(written, |duration| json!(duration))
+}
+
+pub(super) fn authorities(source: &mut Source) -> Value {
+    if source.take("spec.tls.disableVerify") == true {
+        source.lose("spec.tls.disableVerify", "certificates are always checked; set caSecretRef");
+    }
+    let authorities = section(
+        json!({"name": source.take("spec.tls.caCertSecretRef"), "key": source.take("spec.tls.caCertSecretKey")}),
+    );
+    if !authorities.is_null() && source.take("spec.tls.disableSystemCAs") != true {
+        source.remark(
+            Weight::Note,
+            "spec.tls",
+            "these authorities replace the public ones, and are not added to them",
+        );
+    }
+    authorities
+}
+
+fn headers(source: &mut Source, list: &str, inventory: &Inventory) -> Value {
+    let mut headers = Vec::new();
+    for field in source.items(list) {
+        let mut header = source.take(&field);
+        let (name, from) = (header["name"].take(), header["valueFrom"].take());
+        let in_config_map = || {
+            inventory.find("ConfigMap", &source.namespace, text(&from["name"]))?["data"]
+                .get(text(&from["key"]))
+        };
+        match (text(&from["type"]), in_config_map()) {
+            ("", _) => headers.push(json!({"name": name, "value": text(&header["value"])})),
+            ("Secret", _) => {
+                headers.push(json!({"name": name, "secretRef": {"name": from["name"], "key": from["key"]}}))
+            }
+            (_, Some(value)) => {
+                headers.push(json!({"name": name, "value": text(value).trim()}));
+                source.remark(
+                    Weight::Note,
+                    &field,
+                    "the ConfigMap's value is copied, and no longer follows it",
+                );
+            }
+            _ => source
+                .lose(&field, format!("its value is in ConfigMap {}; import that with it", from["name"])),
+        }
+    }
+    section(headers.into())
+}
+
+/// `account` is the ServiceAccount that the imported agent runs as.
+pub(super) fn reference(
+    source: &mut Source,
+    field: &str,
+    account: &str,
+    inventory: &mut Inventory,
+) -> Option<Value> {
+    source.take(&format!("{field}.type"));
+    let side = if source.peek(&format!("{field}.agent")).is_object() { "agent" } else { "mcpServer" };
+    let [name, namespace, kind, _] = ["name", "namespace", "kind", "apiGroup"]
+        .map(|part| source.take_text(&format!("{field}.{side}.{part}")));
+    let (name, namespace) = (name.unwrap_or_default(), namespace.unwrap_or(source.namespace.clone()));
+    let own_headers = format!("{field}.headersFrom");
+    if side == "mcpServer" {
+        let [tools, approvals] =
+            ["toolNames", "requireApproval"].map(|part| source.take(&format!("{field}.mcpServer.{part}")));
+        let name =
+            server_name(source, field, kind.as_deref().unwrap_or("MCPServer"), &namespace, &name, inventory)?;
+        let headers = headers(source, &own_headers, inventory);
+        return Some(
+            json!({"server": {"name": name, "toolNames": tools, "requireApproval": approvals, "headers": headers}}),
+        );
+    }
+
+    let theirs = format!("{namespace}__NS__{name}").replace('-', "_");
+    source.remark(Weight::Note, field, format!("the tool is now called {name}, and not {theirs}"));
+    let child = inventory.find("Agent", &namespace, &name);
+    if let Some(child) = child.filter(|child| child["spec"]["type"] == "BYO") {
+        let (url, headers) =
+            (format!("http://{name}.{namespace}:{AGENT_PORT}"), headers(source, &own_headers, inventory));
+        let description = Some(text(&child["spec"]["description"])).filter(|text| !text.is_empty());
+        return Some(
+            json!({"agent": {"name": name, "url": url, "description": description, "headers": headers}}),
+        );
+    }
+    if child.is_none() {
+        source.remark(
+            Weight::Note,
+            field,
+            format!("Agent {namespace}/{name} is not among the files; import it too, or give it a url"),
+        );
+    }
+    if namespace == source.namespace {
+        return Some(json!({"agent": {"name": name}}));
+    }
+    let (callers, caller) = (
+        inventory.callers.entry((namespace.clone(), name.clone())).or_default(),
+        json!({"namespace": source.namespace, "name": account}),
+    );
+    callers.extend((!callers.contains(&caller)).then_some(caller));
+    Some(json!({"agent": {"name": name, "namespace": namespace}}))
+}
+
+/// The ToolServer that stands for what the reference names, which is made if there is none.
+fn server_name(
+    source: &mut Source,
+    field: &str,
+    kind: &str,
+    namespace: &str,
+    name: &str,
+    inventory: &mut Inventory,
+) -> Option<String> {
+    let (is_local, found) = (namespace == source.namespace, inventory.find(kind, namespace, name));
+    let spec = match (kind, found) {
+        ("RemoteMCPServer", _) if is_local => return Some(name.into()),
+        ("RemoteMCPServer", Some(remote)) => {
+            let spec = server_spec(&mut Source::of(remote, namespace), inventory);
+            if spec.to_string().contains("ecretRef\":{") {
+                let why = format!(
+                    "the server is copied from namespace {namespace}, and its Secrets must be copied too"
+                );
+                source.remark(Weight::Loss, field, why);
+            }
+            spec
+        }
+        ("MCPServer", _) => {
+            let port = found.and_then(|server| server["spec"]["deployment"]["port"].as_u64());
+            if found.is_none() {
+                let why = format!(
+                    "MCPServer {namespace}/{name} is not among the files, so its port is taken to be {MCP_SERVER_PORT}"
+                );
+                source.remark(Weight::Loss, field, why);
+            }
+            let timeout = found.map(|server| duration(server["spec"]["timeout"].clone()));
+            json!({"url": format!("http://{name}.{namespace}:{}/mcp", port.unwrap_or(MCP_SERVER_PORT)), "timeout": timeout})
+        }
+        ("Service", Some(service)) if let Some(url) = service_url(service, namespace) => {
+            if service["metadata"]["annotations"]["kagent.dev/mcp-service-protocol"] == "SSE" {
+                source.remark(Weight::Loss, field, NO_SSE);
+            }
+            json!({"url": url})
+        }
+        _ => {
+            source.lose(
+                field,
+                format!("the URL of {kind} {namespace}/{name} is unknown; import that object with it"),
+            );
+            return None;
+        }
+    };
+    let stem = if kind == "RemoteMCPServer" { "remote".into() } else { kind.to_lowercase() };
+    let name = if is_local { format!("{stem}-{name}") } else { format!("{stem}-{namespace}-{name}") };
+    let server = resource("ToolServer", json!({"name": name, "namespace": source.namespace}), spec);
+    inventory.extra_servers.insert((source.namespace.clone(), name.clone()), server);
+    Some(name)
+}
+
+fn service_url(service: &Value, namespace: &str) -> Option<String> {
+    let annotation =
+        |name: &str| service["metadata"]["annotations"][format!("kagent.dev/mcp-service-{name}")].as_str();
+    let listed = || {
+        let ports = service["spec"]["ports"].as_array()?;
+        let port = ports
+            .iter()
+            .find(|port| ports.len() == 1 || text(&port["appProtocol"]).eq_ignore_ascii_case("mcp"))?;
+        Some(port["port"].as_u64()?.to_string())
+    };
+    let (port, path) =
+        (annotation("port").map(String::from).or_else(listed)?, annotation("path").unwrap_or("/mcp"));
+    Some(format!("http://{}.{namespace}:{port}{path}", text(&service["metadata"]["name"])))
+}

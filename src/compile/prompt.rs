@@ -1,0 +1,74 @@
+//! Puts fragments from ConfigMaps into a system message.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use regex::Regex;
+
+use super::{Broken, Catalog};
+use crate::api::Agent;
+
+/// So that the bundle fits in a ConfigMap.
+const PROMPT_BYTES_MAX: usize = 600_000;
+
+/// As in a Go template, a dash takes the whitespace on its side with it.
+pub(super) static INCLUDE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?:\s*\{\{-\s|\{\{)\s*include\s+"([^"]*)"\s*(?:\s-\}\}\s*|\}\})"#)
+        .expect("the tests use it")
+});
+
+/// A ConfigMap's data.
+pub type Fragments = BTreeMap<String, String>;
+
+pub(super) fn system_message(agent: &Agent, catalog: &impl Catalog) -> Result<String, Broken> {
+    let (template, sources) = (&agent.spec.system_message, &agent.spec.prompt_sources);
+    if sources.is_empty() {
+        return Ok(template.clone());
+    }
+    let broken = |reason, message, is_lasting| Broken {
+        reason,
+        field: "spec.systemMessage".into(),
+        message,
+        is_lasting,
+    };
+    let (mut prompt, mut copied) = (String::new(), 0);
+    for include in INCLUDE.captures_iter(template) {
+        let (alias, key) = include[1].split_once('/').unwrap_or((&include[1], ""));
+        let source =
+            sources.iter().find(|source| source.alias.as_deref().unwrap_or(&source.config_map) == alias);
+        let name = &source
+            .ok_or_else(|| {
+                let message = format!(
+                    "\"{}\" is included, and spec.promptSources has no \"{alias}\"; add it",
+                    &include[1]
+                );
+                broken("PromptInvalid", message, true)
+            })?
+            .config_map;
+        let fragments = catalog.fragments(agent.namespace_name(), name).ok_or_else(|| {
+            let namespace = agent.namespace_name();
+            broken(
+                "PromptSourceNotFound",
+                format!("ConfigMap \"{name}\" does not exist; create it in namespace {namespace}"),
+                false,
+            )
+        })?;
+        let fragment = fragments.get(key).ok_or_else(|| {
+            broken(
+                "PromptKeyNotFound",
+                format!("ConfigMap \"{name}\" has no key \"{key}\"; add it, or include another"),
+                false,
+            )
+        })?;
+        let span = include.get_match().range();
+        prompt.extend([&template[copied..span.start], fragment]);
+        copied = span.end;
+        if prompt.len() > PROMPT_BYTES_MAX {
+            return Err(broken(
+                "PromptInvalid",
+                format!("with its fragments, the prompt is over {PROMPT_BYTES_MAX} bytes; shorten it"),
+                true,
+            ));
+        }
+    }
+    Ok(prompt + &template[copied..])
+}

@@ -1,0 +1,176 @@
+//! `cardinal import`.
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    list,
+    process::{CARDINAL, execute, stderr, stdout},
+};
+
+const SHOP: &str = include_str!("../data/kagent/shop.yaml");
+
+fn theirs(kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": "kagent.dev/v1alpha2", "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+async fn objects(command: &str, input: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(&stdout(&execute(CARDINAL, &[command, "-f", "-"], input).await)).unwrap()
+}
+
+fn named<'a>(objects: &'a [Value], name: &str) -> &'a Value {
+    objects.iter().find(|object| object["metadata"]["name"] == name).unwrap_or_else(|| panic!("no {name}"))
+}
+
+#[tokio::test]
+async fn every_kind_of_reference_is_carried_over_and_other_objects_pass_through() {
+    let (given, imported) =
+        (serde_saphyr::from_multiple::<Value>(SHOP).unwrap(), objects("import", SHOP).await);
+    for name in ["fragments", "mail", "maps", "legacy"] {
+        assert_eq!(named(&imported, name), named(&given, name));
+    }
+    let clerk = named(&imported, "clerk");
+    assert_eq!(
+        (&clerk["metadata"]["labels"], &clerk["metadata"]["uid"]),
+        (&json!({"team": "shop"}), &Value::Null)
+    );
+    assert!(clerk["spec"]["askUser"] == true && !clerk.to_string().contains("last-applied"));
+    assert_eq!(
+        clerk["spec"]["tools"],
+        json!([
+            {"server": {"name": "stock", "toolNames": ["count", "order"], "requireApproval": ["order"]}},
+            {"server": {"name": "mcpserver-mail", "toolNames": ["send"]}},
+            {"server": {"name": "service-maps", "toolNames": ["route"]}},
+            {"agent": {"name": "returns"}},
+            {"agent": {"name": "legacy", "url": "http://legacy.shop:8080", "description": "Knows the old orders."}},
+        ])
+    );
+    assert_eq!(named(&imported, "mcpserver-mail")["spec"]["url"], "http://mail.shop:3100/mcp");
+    assert_eq!(named(&imported, "service-maps")["spec"]["url"], "http://maps.shop:80/mcp");
+    assert_eq!(
+        named(&imported, "stock")["spec"]["headers"],
+        json!([{"name": "Authorization", "secretRef": {"name": "keys", "key": "stock"}}, {"name": "X-Region", "value": "eu"}])
+    );
+
+    let children = objects("compile", &list(&imported)).await;
+    let prompt = |name| {
+        serde_json::from_str::<Value>(named(&children, name)["data"]["bundle.json"].as_str().unwrap())
+            .unwrap()["systemMessage"]
+            .take()
+    };
+    assert_eq!(prompt("cardinal-clerk"), "You are clerk.Be kind.  \n\tAlways.\nEnd.");
+    assert_eq!(prompt("cardinal-returns"), "All of it.");
+    assert!(
+        children.iter().all(|child| child["metadata"]["name"] != "clerk"),
+        "kagent's objects have that name"
+    );
+
+    let saved = format!("\u{feff}---\n{}", SHOP.replace('\n', "\r\n"));
+    for variant in [saved, list(&given), list(&imported)] {
+        assert_eq!(objects("import", &variant).await, imported);
+    }
+}
+
+#[tokio::test]
+async fn every_provider_is_carried_over() {
+    let key = json!({"name": "keys", "key": "key"});
+    for (provider, block, settings, expected) in [
+        (
+            "OpenAI",
+            "openAI",
+            json!({"maxCompletionTokens": 99, "apiFormat": "responses"}),
+            json!({"maxTokens": 99, "apiFormat": "Responses", "apiKeySecretRef": key}),
+        ),
+        ("Anthropic", "anthropic", json!({"topP": "0.5"}), json!({"topP": "0.5", "apiKeySecretRef": key})),
+        (
+            "AzureOpenAI",
+            "azureOpenAI",
+            json!({"azureEndpoint": "https://a.example.com", "apiVersion": "2024-10-21", "azureDeployment": "d"}),
+            json!({"model": "d", "baseUrl": "https://a.example.com", "azure": {"apiVersion": "2024-10-21"}, "apiKeySecretRef": key}),
+        ),
+        ("Gemini", "gemini", json!({}), json!({"apiKeySecretRef": key})),
+        (
+            "AnthropicVertexAI",
+            "anthropicVertexAI",
+            json!({"projectID": "shop-1", "location": "global"}),
+            json!({"provider": "VertexAI", "vertexAI": {"project": "shop-1", "location": "global", "credentialsSecretRef": key}}),
+        ),
+        (
+            "Bedrock",
+            "bedrock",
+            json!({"region": "us-east-1"}),
+            json!({"promptCaching": false, "bedrock": {
+                "region": "us-east-1",
+                "accessKeyIdSecretRef": {"name": "keys", "key": "AWS_ACCESS_KEY_ID"},
+                "secretAccessKeySecretRef": {"name": "keys", "key": "AWS_SECRET_ACCESS_KEY"},
+            }}),
+        ),
+        (
+            "Ollama",
+            "ollama",
+            json!({"host": "ollama:11434", "options": {"num_ctx": "8192"}}),
+            json!({"baseUrl": "http://ollama:11434", "contextWindow": "8192"}),
+        ),
+    ] {
+        let spec = json!({"provider": provider, "model": "claude", "apiKeySecret": "keys", "apiKeySecretKey": "key", block: settings});
+        let imported = objects("import", &theirs("ModelConfig", "m", spec).to_string()).await;
+        assert_eq!(
+            imported,
+            [crate::support::resource(
+                "ModelConfig",
+                "m",
+                json!({"provider": provider, "model": "claude"}),
+                expected
+            )]
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_loss_is_named_and_is_an_error_until_it_is_accepted() {
+    let declarative = json!({
+        "systemMessage": "Hi", "memory": {}, "executeCodeBlocks": true, "aFieldOfTomorrow": 1,
+        "deployment": {"replicas": 3, "volumes": [{"name": "a"}]},
+        "tools": [{"type": "McpServer", "mcpServer": {"kind": "RemoteMCPServer", "name": "s", "allowedHeaders": ["X-User"]}}],
+    });
+    let input = serde_saphyr::to_string_multiple(&[
+        theirs("Agent", "a", json!({"declarative": declarative, "skills": {"refs": ["example.com/skill"]}})),
+        theirs(
+            "RemoteMCPServer",
+            "s",
+            json!({"url": "https://s", "protocol": "SSE", "tls": {"disableVerify": true}}),
+        ),
+        theirs("ModelConfig", "m", json!({"model": "m", "apiKeyPassthrough": true, "openAI": {"seed": 7}})),
+    ])
+    .unwrap();
+    let import =
+        async |flags: &[&str]| execute(CARDINAL, &[&["import", "-f", "-"], flags].concat(), &input).await;
+    let refused = import(&[]).await;
+    assert!(refused.status.code() == Some(1) && refused.stdout.is_empty());
+    let errors = stderr(&refused);
+    for field in [
+        "memory",
+        "executeCodeBlocks",
+        "aFieldOfTomorrow",
+        "replicas",
+        "volumes",
+        "allowedHeaders",
+        "skills",
+        "protocol",
+        "disableVerify",
+        "apiKeyPassthrough",
+        "seed",
+    ] {
+        let line =
+            input.lines().position(|line| line.trim_start().starts_with(&format!("{field}:"))).unwrap() + 1;
+        let names_it = |error: &str| {
+            error.starts_with(&format!("error: standard input:{line}: ")) && error.contains(field)
+        };
+        assert!(errors.lines().any(names_it), "{field}:\n{errors}");
+    }
+    assert!(!import(&["--accept", "spec.declarative"]).await.status.success());
+    let accepted = import(&["--accept", errors.trim().rsplit(' ').next().unwrap()]).await;
+    assert!(stdout(&accepted).contains("kind: ToolServer") && stderr(&accepted).contains("accepted: "));
+
+    let unknown = theirs("ModelConfig", "m", json!({"provider": "SAPAICore", "model": "m"})).to_string();
+    assert!(!execute(CARDINAL, &["import", "-f", "-", "--accept", "all"], &unknown).await.status.success());
+}
