@@ -11,6 +11,7 @@ use cap::Cap;
 #[global_allocator]
 static ALLOCATOR: Cap<System> = Cap::new(System, usize::MAX);
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
+static PROMISED: AtomicUsize = AtomicUsize::new(0);
 
 /// Anything smaller is let through unweighed, so that cancels and reports work on a full agent.
 pub const SMALL_BYTES: usize = 16 << 10;
@@ -28,6 +29,16 @@ pub enum Need {
     Connection = 80,
 }
 
+/// Room that is kept for what has yet to be allocated.
+#[derive(Default)]
+pub struct Promise(usize);
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        PROMISED.fetch_sub(self.0, Relaxed);
+    }
+}
+
 pub fn set_limit(bytes: u64) {
     LIMIT.store(bytes.try_into().unwrap_or(usize::MAX), Relaxed);
 }
@@ -38,7 +49,14 @@ pub fn allocated() -> usize {
 
 impl Need {
     pub fn has_room(self, bytes: usize) -> bool {
-        self.could_fit(bytes.saturating_add(allocated()))
+        self.could_fit(bytes.saturating_add(allocated() + PROMISED.load(Relaxed)))
+    }
+
+    pub fn promise(self, bytes: usize) -> Option<Promise> {
+        self.has_room(bytes).then(|| {
+            PROMISED.fetch_add(bytes, Relaxed);
+            Promise(bytes)
+        })
     }
 
     /// Whether there would be room if nothing else ran.

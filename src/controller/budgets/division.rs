@@ -121,7 +121,13 @@ fn targets(left: Amount, claimants: &[Claimant]) -> (Vec<Amount>, Option<usize>)
         .for_each(|&index| targets[index] = targets[index].plus(rest.fraction(1, served.len() as u64)));
     let is_still =
         claimants.iter().all(|claimant| claimant.presence == Presence::Absent || claimant.held == zero);
-    let heir = busy.first().copied().filter(|_| served.is_empty() && is_still);
+    // Whoever has the most already stays heir, or the rest would be passed around for ever.
+    let heir = busy
+        .iter()
+        .copied()
+        .rev()
+        .max_by_key(|&index| claimants[index].stake.out.minus(claimants[index].spent));
+    let heir = heir.filter(|_| served.is_empty() && is_still);
     heir.inspect(|&index| targets[index] = left);
     (targets, heir)
 }
