@@ -7,6 +7,9 @@ ARCHIVE := $(TARGET)/cardinal-image.tar
 # Makes cargo run a test or benchmark binary inside a fresh cluster of this name.
 in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(ARCHIVE)']"
 
+BENCH := cargo bench --locked --bench cardinal
+KAGENT := --kagent-runtime=$(KAGENT_RUNTIME) --kagent-controller=$(KAGENT_CONTROLLER) --kagent-crds=$(KAGENT_CRDS)
+
 .NOTPARALLEL:
 .PHONY: help demo demo-down test audit lint bench conformance image generate tools can-host
 
@@ -33,9 +36,12 @@ audit: can-host tools image ## Run 100,000 tasks through 200 faults, and compare
 lint: tools ## Run the linters
 	scripts/lint
 
-bench: can-host tools image ## Measure speed and memory
-	cargo bench --locked --bench cardinal -- local $(ONLY)
-	cargo bench --locked --bench cardinal $(call in_cluster,bench) -- cluster $(ONLY)
+bench: can-host tools image ## Measure speed and memory; see docs/benchmarks.md for ONLY and kagent's paths
+	set -e; ulimit -n 20000; export CARDINAL_IMAGE=$(ARCHIVE); \
+	for section in $(filter $(or $(ONLY),%),speed memory growth interfaces tokenizer trees commands); do \
+		$(BENCH) -- $$section $(KAGENT); done; \
+	for section in $(filter $(or $(ONLY),%),installed fleet idle pods); do \
+		$(BENCH) $(call in_cluster,bench) -- $$section $(KAGENT); done
 
 conformance: ## Run the A2A compatibility kit; KIT is its folder, with its .venv
 	cargo test --locked --bench cardinal -- conformance $(KIT)

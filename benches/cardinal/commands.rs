@@ -11,6 +11,7 @@ use crate::{
         process::{CARDINAL, Laptop, execute, stdout},
         provider::Api,
     },
+    versus::Kagent,
 };
 
 pub async fn time(name: &str, args: &[&str], input: &str) {
@@ -27,13 +28,22 @@ pub async fn run() {
     table(&["Command", "ms"]);
     let laptop = Laptop::plain().await;
     for (count, size) in [(1, "1 Agent"), (1000, "1,000 Agents")] {
-        let spec = json!({"systemMessage": "Look before you touch.\n".repeat(100)});
+        let prompt = "Look before you touch.\n".repeat(100);
+        let spec = json!({"systemMessage": prompt});
         let agents = (0..count).map(|number| agent(&format!("agent-{number}"), spec.clone()));
         let objects: Vec<_> = agents.chain([laptop.provider.model(Api::OpenAI, json!({}))]).collect();
         let manifests = serde_saphyr::to_string_multiple(&objects).unwrap();
         for command in ["compile", "card"] {
             time(&format!("`cardinal {command}`, {size}"), &[command, "-f", "-"], &manifests).await;
         }
+        let theirs: Vec<_> =
+            (0..count).map(|number| Kagent::agent(&format!("agent-{number}"), &prompt)).collect();
+        time(
+            &format!("`cardinal import`, {size}"),
+            &["import", "-f", "-"],
+            &serde_saphyr::to_string_multiple(&theirs).unwrap(),
+        )
+        .await;
     }
     time("`cardinal chat` with `cardinal run`", &["chat", &laptop.url, "Hi"], "").await;
 }

@@ -1,15 +1,13 @@
 //! The same task through each binding and each adapter.
 
-use serde_json::json;
-
 use crate::{
     measure::{cpu_ms, figure, percentile, table},
+    rig::Rig,
     support::{
         bindings::{BINDINGS, Binding, Caller},
         client::message,
         provider::{Api, EVERY_API},
     },
-    tasks::Rig,
 };
 
 const CLIENTS: usize = 32;
@@ -28,7 +26,7 @@ async fn compare(title: &str, rows: &[(String, Binding, Api)]) {
     for (chunks, tasks) in SIZES {
         let mut rigs = Vec::new();
         for (_, binding, api) in rows {
-            rigs.push((Rig::start(*api, chunks, json!({}), &[]).await, *binding, Vec::new()));
+            rigs.push((Rig::start(*api, chunks).await, *binding, Vec::new()));
         }
         for _ in 0..ROUNDS {
             for (rig, binding, samples) in &mut rigs {
@@ -53,6 +51,6 @@ async fn cpu_per_task(rig: &Rig, binding: Binding, chunks: usize, tasks: usize) 
     };
     futures::future::join_all((0..CLIENTS).map(client)).await;
     let spent = cpu_ms(rig.process.child.id()) - before;
-    assert_eq!(rig.client.usage().await["totalTokens"], rig.provider.billed_tokens());
+    rig.check_books().await;
     spent / (CLIENTS * tasks) as f64
 }

@@ -1,52 +1,47 @@
-//! `make bench`. The first argument picks `local` or `cluster`; a second keeps only the sections
-//! whose name contains it. `make conformance` passes `conformance` and the kit's folder.
+//! `make bench` runs this once for each section, those of a cluster each in a fresh one.
+//!
+//! The arguments are the section, then any of `--kagent-runtime=FILE`, `--kagent-controller=FILE` and
+//! `--kagent-crds=DIR`. For `speed`, one more word keeps only the works that have it in their name.
 
 mod budgets;
-mod cluster;
 mod commands;
 mod conformance;
-mod footprint;
+mod growth;
+mod idle;
 mod interfaces;
+mod load;
 mod measure;
-mod rounds;
+mod pods;
+mod rig;
 #[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/system/support/mod.rs"]
 mod support;
-mod tasks;
+mod versus;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let mut args = std::env::args().skip(1).filter(|arg| !arg.starts_with('-'));
-    let (place, filter) = (args.next().unwrap_or("local".into()), args.next().unwrap_or_default());
-    let wanted = |section: &str| section.contains(&filter);
-    if place == "conformance" {
-        return conformance::run(&filter).await;
-    }
-    if place == "cluster" {
-        if wanted("cluster") {
-            cluster::run().await;
-        }
-        return;
-    }
-    if wanted("tasks") {
-        tasks::run().await;
-    }
-    if wanted("interfaces") {
-        interfaces::run().await;
-    }
-    if wanted("rounds") {
-        rounds::run().await;
-    }
-    if wanted("tokenizer") {
-        budgets::tokenizer().await;
-    }
-    if wanted("trees") {
-        budgets::trees().await;
-    }
-    if wanted("footprint") {
-        footprint::run().await;
-    }
-    if wanted("commands") {
-        commands::run().await;
+    let (flags, words): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|arg| arg.starts_with('-'));
+    let path = |name| {
+        let given = flags.iter().find_map(|flag| flag.strip_prefix(&format!("--kagent-{name}=")))?;
+        (!given.is_empty()).then(|| std::fs::canonicalize(given).expect(given).display().to_string())
+    };
+    let kagent =
+        versus::Kagent { runtime: path("runtime"), controller: path("controller"), crds: path("crds") };
+    let word = |index: usize| words.get(index).map_or("", String::as_str);
+    match word(0) {
+        "speed" => versus::runtimes::speed(&kagent, word(1)).await,
+        "memory" => versus::runtimes::memory(&kagent).await,
+        "growth" => growth::run().await,
+        "interfaces" => interfaces::run().await,
+        "tokenizer" => budgets::tokenizer().await,
+        "trees" => budgets::trees().await,
+        "commands" => commands::run().await,
+        "installed" => versus::installed::run(&kagent).await,
+        "fleet" => versus::fleet::run(&kagent).await,
+        "idle" => idle::run().await,
+        "pods" => pods::run().await,
+        "pass-through" => versus::floor::pass_through(word(1)).await,
+        "conformance" => conformance::run(word(1)).await,
+        other => panic!("there is no section \"{other}\"; use `make bench`"),
     }
 }

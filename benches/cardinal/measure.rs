@@ -1,6 +1,9 @@
 //! Reading a process's costs, and printing figures as Markdown tables.
 
-use std::{fs, time::Instant};
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
 /// The CPU time of all of a process's threads, user and system.
 pub fn cpu_ms(pid: u32) -> f64 {
@@ -11,14 +14,20 @@ pub fn cpu_ms(pid: u32) -> f64 {
     fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().filter_map(nanoseconds).sum::<f64>() / 1e6
 }
 
-/// The sum of some lines of the kernel's memory summary.
-pub fn memory_mib(pid: u32, fields: &[&str]) -> f64 {
+/// Anonymous memory. A program's own pages are shared by all of its pods on a node.
+pub fn private_mib(pid: u32) -> f64 {
     let summary = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-    let kib = |line: &str| {
-        let (name, value) = line.split_once(':')?;
-        value.trim().trim_end_matches(" kB").parse::<f64>().ok().filter(|_| fields.contains(&name))
-    };
-    summary.lines().filter_map(kib).sum::<f64>() / 1024.0
+    summary.split_once("Anonymous:").unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap()
+        / 1024.0
+}
+
+/// Polls far more often than the tests do.
+pub async fn until(mut check: impl AsyncFnMut() -> bool) {
+    let started = Instant::now();
+    while !check().await {
+        assert!(started.elapsed() < Duration::from_secs(300));
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
 }
 
 pub fn ms_since(start: Instant) -> f64 {
@@ -44,6 +53,9 @@ pub fn figure(value: f64) -> String {
 
 /// The median, then the lowest and highest.
 pub fn spread(samples: &[f64]) -> String {
+    if samples.len() < 2 {
+        return samples.first().copied().map(figure).unwrap_or_default();
+    }
     let [median, low, high] = [0.5, 0.0, 1.0].map(|share| figure(percentile(samples, share)));
     format!("{median} ({low}–{high})")
 }
@@ -54,4 +66,15 @@ pub fn table(columns: &[&str]) {
 
 pub fn row(name: &str, samples: &[f64]) {
     println!("| {name} | {} |", spread(samples));
+}
+
+/// Of the medians.
+pub fn ratio(above: &[f64], below: &[f64]) -> String {
+    let is_known = !above.is_empty() && !below.is_empty();
+    if is_known { figure(percentile(above, 0.5) / percentile(below, 0.5)) } else { String::new() }
+}
+
+pub fn versus_row(name: &str, [ours, theirs, floor]: [&[f64]; 3], is_more_better: bool) {
+    let lead = if is_more_better { ratio(ours, theirs) } else { ratio(theirs, ours) };
+    println!("| {name} | {} | {} | {lead} | {} |", spread(ours), spread(theirs), spread(floor));
 }

@@ -21,7 +21,7 @@ use super::{
 
 const BODY_END_WAIT: Duration = Duration::from_millis(20);
 /// When memory is short, it is the replies longer than this that are cut off.
-const UNWEIGHED_BYTES: usize = 256 << 10;
+pub const UNWEIGHED_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Framing {

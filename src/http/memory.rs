@@ -1,15 +1,14 @@
 //! Keeps the process within its memory limit. New work is refused first, and then large replies are
 //! cut off, so that the kernel never has to kill it with everything that it runs.
 
-use std::{
-    alloc::System,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cap::Cap;
+use mimalloc::MiMalloc;
 
+/// glibc's keeps what each thread has freed, so the process would hold twice what is counted.
 #[global_allocator]
-static ALLOCATOR: Cap<System> = Cap::new(System, usize::MAX);
+static ALLOCATOR: Cap<MiMalloc> = Cap::new(MiMalloc, usize::MAX);
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
 static PROMISED: AtomicUsize = AtomicUsize::new(0);
 

@@ -13,11 +13,13 @@ use super::{
 use crate::{
     accounting::{Bill, Reported},
     conversation::{PieceKind, Replay},
-    http::{self, Events, Framing},
+    http::{self, EventError, Events, Framing, UNWEIGHED_BYTES, memory::Need},
 };
 
 const EVENT_BYTES_MAX: usize = 4 << 20;
 const REPLY_BYTES_MAX: usize = 16 << 20;
+/// How often an answer is held while its ending is stored.
+const STORING_COPIES: usize = 8;
 const ERROR_BYTES_MAX: usize = 64 << 10;
 const MODEL_NAME_BYTES_MAX: usize = 256;
 
@@ -194,6 +196,11 @@ impl<'a> Attempt<'a> {
             };
             let decoded = decoder.event(&data, &mut self.reply);
             self.reply.check_size(REPLY_BYTES_MAX)?;
+            if self.reply.bytes > UNWEIGHED_BYTES
+                && !Need::RunningWork.has_room(STORING_COPIES * self.reply.bytes)
+            {
+                return Err(EventError::NoRoom.into());
+            }
             if !self.reply.fresh_text.is_empty() {
                 on_text(&self.reply.fresh_text);
                 self.reply.fresh_text.clear();

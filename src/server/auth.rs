@@ -25,7 +25,7 @@ pub enum Gate {
 }
 
 /// What a valid token says.
-struct Claims(Value);
+struct Claims(Arc<Value>);
 
 impl Claims {
     fn subject(&self) -> &str {
@@ -146,6 +146,10 @@ fn bearer<'a>(headers: &'a HeaderMap, bundle: &Bundle) -> Result<&'a str, Error>
 }
 
 async fn verify(keys: &Arc<Keys>, token: &str, audiences: &[String]) -> Result<Claims, Error> {
+    let is_for_us = |claims: &Claims| audiences.iter().any(|audience| claims.has("aud", audience));
+    if let Some(claims) = keys.recall(token).map(Claims).filter(is_for_us) {
+        return Ok(claims);
+    }
     let refuse = |problem| refuse(problem, &audiences[0]);
     let key_id = jsonwebtoken::decode_header(token)
         .map_err(|_| refuse("the token is malformed"))?
@@ -162,13 +166,14 @@ async fn verify(keys: &Arc<Keys>, token: &str, audiences: &[String]) -> Result<C
     validation.set_issuer(&[&set.issuer]);
     validation.set_audience(audiences);
     validation.validate_nbf = true;
-    jsonwebtoken::decode(token, key, &validation).map(|token| Claims(token.claims)).map_err(|error| {
-        match error.kind() {
-            TokenError::ExpiredSignature => refuse("the token has expired"),
-            TokenError::InvalidAudience => refuse("the token is for another audience"),
-            _ => refuse("the token is not valid"),
-        }
-    })
+    let decoded = jsonwebtoken::decode(token, key, &validation).map_err(|error| match error.kind() {
+        TokenError::ExpiredSignature => refuse("the token has expired"),
+        TokenError::InvalidAudience => refuse("the token is for another audience"),
+        _ => refuse("the token is not valid"),
+    })?;
+    let claims = Claims(Arc::new(decoded.claims));
+    set.remember(token, claims.0.clone());
+    Ok(claims)
 }
 
 /// A page can send requests to loopback, directly or by pointing its own name at it.

@@ -1,6 +1,7 @@
 //! The keys that an issuer signs tokens with: the cluster's, or an OIDC provider's.
 
 use std::{
+    collections::HashMap,
     path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
@@ -19,16 +20,28 @@ const KEYS_MAX_AGE: Duration = Duration::from_secs(600);
 const FETCH_INTERVAL_MIN: Duration = Duration::from_secs(2);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const DOCUMENT_BYTES_MAX: usize = 1 << 20;
+const VERIFIED_TOKENS_MAX: usize = 256;
+const VERIFIED_TOKEN_BYTES_MAX: usize = 4096;
 
 pub struct KeySet {
     pub issuer: String,
     keys: Vec<(String, DecodingKey)>,
     fetched_at: Instant,
+    /// The tokens that these keys have been found to sign, with their claims.
+    verified: Mutex<HashMap<String, Arc<Value>>>,
 }
 
 impl KeySet {
     pub fn key(&self, id: &str) -> Option<&DecodingKey> {
         self.keys.iter().find(|(known, _)| known == id).map(|(_, key)| key)
+    }
+
+    pub fn remember(&self, token: &str, claims: Arc<Value>) {
+        let mut verified = self.verified.lock().unwrap_or_else(PoisonError::into_inner);
+        if verified.len() >= VERIFIED_TOKENS_MAX {
+            verified.clear();
+        }
+        verified.extend((token.len() <= VERIFIED_TOKEN_BYTES_MAX).then(|| (token.into(), claims)));
     }
 }
 
@@ -60,6 +73,13 @@ impl Keys {
             tokio::spawn(async move { keys.refresh().await });
         }
         Some(set)
+    }
+
+    /// The claims of a token that was found valid under the present keys, and has not expired since.
+    pub fn recall(&self, token: &str) -> Option<Arc<Value>> {
+        let set = self.known().filter(|set| set.fetched_at.elapsed() <= KEYS_MAX_AGE)?;
+        let claims = set.verified.lock().unwrap_or_else(PoisonError::into_inner).get(token)?.clone();
+        (claims["exp"].as_u64()? > jsonwebtoken::get_current_timestamp()).then_some(claims)
     }
 
     pub async fn refresh(&self) {
@@ -118,7 +138,7 @@ impl Keys {
         };
         let keys =
             document(request).await?["keys"].as_array().into_iter().flatten().filter_map(usable).collect();
-        Ok(KeySet { issuer, keys, fetched_at: Instant::now() })
+        Ok(KeySet { issuer, keys, fetched_at: Instant::now(), verified: Mutex::default() })
     }
 }
 

@@ -28,13 +28,15 @@ pub(super) struct Books {
     /// What to add, by day, model and caller.
     rollups: BTreeMap<(Date, String, String), Spend>,
     pub daily: BTreeMap<(Date, String, Attribution), Spend>,
+    /// What to add, by caller and final state.
+    tallies: BTreeMap<(String, String), i64>,
 }
 
 impl Books {
     pub async fn lock(db: &Database) -> Result<Self> {
         let sql = if db.is_shared() { &format!("{SELECT} FOR UPDATE") } else { SELECT };
         let (row, rollups, daily) = (db.only_row(sql, &[]).await?, BTreeMap::new(), BTreeMap::new());
-        Ok(Self { row, totals: None, charges: None, opening: None, rollups, daily })
+        Ok(Self { row, totals: None, charges: None, opening: None, rollups, daily, tallies: BTreeMap::new() })
     }
 
     pub fn id(&self) -> Result<&str> {
@@ -45,8 +47,8 @@ impl Books {
         self.row.time(1)
     }
 
-    /// Whether the store was last opened by a release that keeps no daily rows.
-    pub fn lacks_daily_rows(&self) -> Result<bool> {
+    /// Whether the store was last opened by a release that keeps no daily rows or tallies.
+    pub fn was_opened_by_first_format(&self) -> Result<bool> {
         Ok(self.row.json::<Option<Opening>>(2)?.map(|opening| opening.at) != Some(self.opened_at()?))
     }
 
@@ -73,7 +75,21 @@ impl Books {
         Ok(())
     }
 
+    pub fn tally(&mut self, caller: &str, state: &str, change: i64) {
+        *self.tallies.entry((caller.into(), state.into())).or_default() += change;
+    }
+
     pub async fn write(mut self, db: &Database, now: Timestamp) -> Result<()> {
+        let tallies = std::mem::take(&mut self.tallies);
+        let add = async |((caller, state), change): (&(String, String), &i64)| {
+            let upsert = "INSERT INTO tallies (caller, state, tasks) VALUES (?1, ?2, ?3)
+                          ON CONFLICT (caller, state) DO UPDATE SET tasks = tallies.tasks + ?3";
+            db.execute(upsert, &[text(caller), text(state), integer(*change)]).await
+        };
+        try_join!(try_join_all(tallies.iter().map(add)), self.write_spend(db, now)).map(drop)
+    }
+
+    async fn write_spend(mut self, db: &Database, now: Timestamp) -> Result<()> {
         if self.totals.is_none() && self.charges.is_none() {
             return Ok(());
         }

@@ -8,7 +8,7 @@ use jiff::{Timestamp, civil::Date};
 
 use super::{
     Claim, Cursor, DuePush, Ending, Glimpse, Page, PostgresSettings, PushTarget, Result, Saved, Sequel,
-    Signal, Step, StoredTask, TaskFilter, WhenLocked, books, checkpoints, ledger, pushes, replicas,
+    Signal, Step, StoredTask, TaskFilter, WhenLocked, books, checkpoints, ledger, listing, pushes, replicas,
     sqlite::Sqlite,
     tasks,
     writer::{Source, Writer},
@@ -105,7 +105,7 @@ impl Store {
                     Sequel::Paused(_) => None,
                     Sequel::Over { transcript, .. } => Some(&transcript[..]),
                 };
-                tasks::release(tx, task, transcript).await?;
+                tasks::release(tx, &ending.stored, transcript).await?;
                 let checkpoint = async {
                     match &ending.sequel {
                         Sequel::Paused(checkpoint) => checkpoints::put(tx, &task.id, checkpoint).await,
@@ -169,7 +169,7 @@ impl Store {
 
     /// Up to `limit` tasks after `cursor`.
     pub async fn tasks(&self, filter: TaskFilter, cursor: Option<Cursor>, limit: usize) -> Result<Page> {
-        self.writer.read(async move |db| tasks::list(db, &filter, cursor.as_ref(), limit).await).await
+        self.writer.read(async move |db| listing::list(db, &filter, cursor.as_ref(), limit).await).await
     }
 
     pub async fn charges(&self) -> Result<Charges> {

@@ -6,6 +6,7 @@ mod database;
 mod format;
 mod handle;
 mod ledger;
+mod listing;
 mod opening;
 mod postgres;
 mod pushes;

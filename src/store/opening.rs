@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp, civil::Date};
 
-use super::{Result, failed, writer::Transaction};
+use super::{Result, failed, tasks, writer::Transaction};
 use crate::{
     accounting::{Attribution, Call, DailySpend, Spend},
     bundle::Opening,
@@ -17,9 +17,10 @@ pub(super) async fn note(tx: &Transaction<'_>, known: Option<Timestamp>) -> Resu
     if known.is_some_and(|known| previous > known) {
         return Ok(previous);
     }
-    let lacks_daily_rows = tx.books().lacks_daily_rows()?;
-    if lacks_daily_rows {
+    let is_behind = tx.books().was_opened_by_first_format()?;
+    if is_behind {
         fill_in_daily_rows(tx).await?;
+        tasks::count_again(tx).await?;
     }
     let unbooked = "SELECT call FROM tasks JOIN calls ON task_id = id
                     WHERE owner IS NOT NULL AND number >= coalesce(booked_calls, 0)";

@@ -4,7 +4,7 @@ use futures::{future::try_join_all, try_join};
 use jiff::Timestamp;
 
 use super::{
-    CONVERSATION_BYTES_MAX, Cursor, Page, Result, StoreError, StoredTask, TaskFilter,
+    CONVERSATION_BYTES_MAX, Result, StoreError, StoredTask,
     database::{Database, Param, Row, integer, json, maybe_text, text, time},
     writer::Transaction,
 };
@@ -13,8 +13,6 @@ use crate::{
     conversation::Message,
 };
 
-/// A page ends with the task that takes it past this size.
-const PAGE_BYTES_MAX: usize = 8 << 20;
 /// A conversation belongs to whoever sent its first task.
 const CONVERSATIONS_CALLER: &str = "SELECT caller FROM tasks WHERE context_id = ?2 LIMIT 1";
 const IS_EXPIRED: &str = "changed_us < ?1 AND transcript IS NOT NULL
@@ -75,7 +73,12 @@ pub(super) async fn resume(tx: &Transaction<'_>, task: &Task, paused_at: Timesta
 }
 
 /// Only a task that is over has a transcript.
-pub(super) async fn release(tx: &Transaction<'_>, task: &Task, transcript: Option<&[Message]>) -> Result<()> {
+pub(super) async fn release(
+    tx: &Transaction<'_>,
+    stored: &StoredTask,
+    transcript: Option<&[Message]>,
+) -> Result<()> {
+    let StoredTask { caller, task } = stored;
     let update = "UPDATE tasks SET state = ?3, changed_us = ?4, transcript = ?5, task = ?6,
                       owner = NULL, signal = NULL, progress = NULL
                   WHERE id = ?1 AND owner = ?2";
@@ -90,6 +93,9 @@ pub(super) async fn release(tx: &Transaction<'_>, task: &Task, transcript: Optio
     if tx.execute(update, &row).await? != 1 {
         return Err(StoreError::NotOwner);
     }
+    if transcript.is_some() {
+        tx.books().tally(caller, task.status.state.as_str(), 1);
+    }
     // A rejected task spent nothing, so the same request may try again.
     if task.status.state == TaskState::Rejected {
         tx.execute("UPDATE tasks SET request = NULL WHERE id = ?1", &row[..1]).await?;
@@ -102,10 +108,12 @@ pub(super) async fn has_expired(db: &Database, before: Timestamp) -> Result<bool
 }
 
 pub(super) async fn expire(tx: &Transaction<'_>, before: Timestamp, limit: usize) -> Result<usize> {
-    let select = format!("SELECT id FROM tasks WHERE {IS_EXPIRED} ORDER BY changed_us LIMIT ?2");
+    let select =
+        format!("SELECT id, caller, state FROM tasks WHERE {IS_EXPIRED} ORDER BY changed_us LIMIT ?2");
     let rows = tx.rows(&select, &[time(before), integer(limit)]).await?;
     let delete = async |row: &Row| {
         let id = [text(row.text(0)?)];
+        tx.books().tally(row.text(1)?, row.text(2)?, -1);
         try_join!(
             tx.execute("DELETE FROM tasks WHERE id = ?1", &id),
             tx.execute("DELETE FROM calls WHERE task_id = ?1", &id),
@@ -136,40 +144,11 @@ pub(super) async fn conversation(db: &Database, caller: &str, context_id: &str) 
     Ok(messages)
 }
 
-pub(super) async fn list(
-    db: &Database,
-    filter: &TaskFilter,
-    cursor: Option<&Cursor>,
-    limit: usize,
-) -> Result<Page> {
-    // The expression keeps the planner on the conversation's index, which is far more selective.
-    let by_caller = if filter.context_id.is_some() { "caller || '' =" } else { "caller =" };
-    let tests = [
-        (by_caller, filter.caller.as_deref().map(text)),
-        ("context_id =", filter.context_id.as_deref().map(text)),
-        ("state =", filter.state.map(|state| text(state.as_str()))),
-        ("changed_us >=", filter.changed_since.map(time)),
-    ];
-    let (mut conditions, mut params) = (String::from("TRUE"), Vec::new());
-    for (test, param) in tests.into_iter().filter_map(|(test, param)| Some((test, param?))) {
-        params.push(param);
-        conditions += &format!(" AND {test} ?{}", params.len());
-    }
-    let total =
-        db.only_row(&format!("SELECT count(*) FROM tasks WHERE {conditions}"), &params).await?.integer(0)?;
-    if let Some((changed, id)) = cursor {
-        params.extend([time(*changed), text(id)]);
-        conditions += &format!(" AND (changed_us, id) < (?{}, ?{})", params.len() - 1, params.len());
-    }
-    params.push(integer(limit + 1));
-    let select = format!(
-        "SELECT task FROM tasks WHERE {conditions} ORDER BY changed_us DESC, id DESC LIMIT ?{}",
-        params.len()
-    );
-    let rows = db.rows_within(&select, &params, PAGE_BYTES_MAX).await?;
-    let has_more = rows.len() > limit || rows.iter().map(Row::bytes).sum::<usize>() >= PAGE_BYTES_MAX;
-    let tasks = rows.into_iter().take(limit).map(|row| row.json(0)).collect::<Result<_>>()?;
-    Ok(Page { tasks, has_more, total: total as u64 })
+pub(super) async fn count_again(tx: &Transaction<'_>) -> Result<()> {
+    tx.execute("DELETE FROM tallies", &[]).await?;
+    let count = "INSERT INTO tallies (caller, state, tasks)
+                 SELECT caller, state, count(*) FROM tasks WHERE transcript IS NOT NULL GROUP BY caller, state";
+    tx.execute(count, &[]).await.map(drop)
 }
 
 async fn check_conversation(db: &Database, caller: &str, context_id: &str) -> Result<()> {

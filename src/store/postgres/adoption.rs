@@ -12,8 +12,8 @@ use crate::store::{
     sqlite::{DATABASE_FILE, Sqlite, row_of},
 };
 
-const TABLES: [&str; 9] =
-    ["store", "meters", "tasks", "work", "work_messages", "pushes", "calls", "rollups", "daily"];
+const TABLES: [&str; 10] =
+    ["store", "meters", "tasks", "work", "work_messages", "pushes", "calls", "rollups", "daily", "tallies"];
 const ROWS_AT_ONCE_MAX: usize = 500;
 const BYTES_AT_ONCE_MAX: usize = 8 << 20;
 

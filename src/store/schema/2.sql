@@ -31,3 +31,12 @@ CREATE TABLE daily (
     entry    TEXT NOT NULL
 ) STRICT;
 CREATE INDEX daily_by_revision ON daily (revision);
+
+-- How many stored tasks of each caller are in each final state, so that a listing need not count them.
+CREATE TABLE tallies (
+    caller TEXT NOT NULL,
+    state  TEXT NOT NULL,
+    tasks  INTEGER NOT NULL,
+    PRIMARY KEY (caller, state)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX tasks_by_state ON tasks (state, changed_us, id) WHERE state != 'TASK_STATE_COMPLETED';

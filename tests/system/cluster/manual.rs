@@ -55,7 +55,7 @@ async fn every_example_in_the_docs_is_accepted() {
     let blocks: Vec<_> =
         text.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     assert!(blocks.len() > 10);
-    for block in blocks {
+    for block in blocks.iter().flat_map(|block| block.split("\n---\n")) {
         if block.contains("apiVersion:") && block.contains("kind:") {
             stdout(&apply(block).await);
             continue;

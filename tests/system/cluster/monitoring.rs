@@ -1,6 +1,6 @@
 //! The chart's alerts and dashboard, against a real Prometheus.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -69,9 +69,9 @@ async fn metrics_agree_with_status_and_every_alert_and_panel_finds_them() {
     });
     std::fs::write(dir.path().join("prometheus.yml"), config.to_string()).unwrap();
     let mut command = Command::new("prometheus");
-    command.arg(format!("--web.listen-address={NODE}:9090")).current_dir(dir.path()).stderr(Stdio::null());
+    command.arg(format!("--web.listen-address={NODE}:9090"));
     let (_server, prometheus) =
-        (Process::adopt(command.spawn().unwrap()), Client::new(&format!("http://{NODE}:9090")));
+        (Process::of(command, dir.path()), Client::new(&format!("http://{NODE}:9090")));
     let first = async |query: &str| {
         let url =
             reqwest::Url::parse_with_params(&format!("{}/api/v1/query", prometheus.url), [("query", query)])

@@ -68,15 +68,14 @@ impl Process {
     }
 
     pub fn with_env(dir: &Path, args: &[&str], env: &[(&str, &str)]) -> Self {
-        let (file, log) = tempfile::NamedTempFile::new_in(dir).unwrap().keep().unwrap();
         let mut command = Command::new(CARDINAL);
-        command
-            .args(args)
-            .envs(env.iter().copied())
-            .current_dir(dir)
-            .stdin(Stdio::null())
-            .stdout(file.try_clone().unwrap())
-            .stderr(file);
+        command.args(args).envs(env.iter().copied());
+        Self::of(command, dir)
+    }
+
+    pub fn of(mut command: Command, dir: &Path) -> Self {
+        let (file, log) = tempfile::NamedTempFile::new_in(dir).unwrap().keep().unwrap();
+        command.current_dir(dir).stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
         Self { child: command.spawn().unwrap(), log }
     }
 
