@@ -19,11 +19,11 @@ use crate::{
         client::Client,
         mcp::Mcp,
         process::{Pod, Process, scratch_dir},
-        provider::{Api, Gate, Provider, Reply},
+        provider::{Api, Gate, Provider, Reply, Step, text},
     },
 };
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 const OPEN_STREAMS: usize = 5000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,14 +36,13 @@ enum Work {
     LargePrompt,
 }
 
-/// With the tasks in a round at 256 clients, and at one.
-const WORKS: [(Work, &str, usize, usize); 6] = [
-    (Work::Plain, "One call of 20 chunks", 3072, 300),
-    (Work::LongAnswer, "2,000 chunks", 256, 10),
-    (Work::ToolRounds, "Five tool rounds", 512, 60),
-    (Work::Chain, "A chain of three", 512, 60),
-    (Work::LateTurn, "The 200th turn", 256, 20),
-    (Work::LargePrompt, "A 1 MB prompt", 256, 10),
+const WORKS: [(Work, &str); 6] = [
+    (Work::Plain, "One call of 20 chunks"),
+    (Work::LongAnswer, "2,000 chunks"),
+    (Work::ToolRounds, "Five tool rounds"),
+    (Work::Chain, "A chain of three"),
+    (Work::LateTurn, "The 200th turn"),
+    (Work::LargePrompt, "A 1 MB prompt"),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,6 +64,17 @@ struct Entrant {
 impl Work {
     fn chunks(self) -> usize {
         if self == Self::LongAnswer { 2000 } else { 20 }
+    }
+
+    /// The tasks in a round, at 256 clients and at one.
+    fn counts(self, product: Product, round: usize) -> [usize; 2] {
+        match (self, product) {
+            // Its time grows with the square of the chunks, to over half a minute a task.
+            (Self::LongAnswer, Product::Kagent) => [0, usize::from(round == 0)],
+            (Self::Plain, Product::Kagent) => [512, 60],
+            (Self::Plain, _) => [3072, 300],
+            _ => [256, 20],
+        }
     }
 
     fn script(self, provider: &Provider) {
@@ -97,8 +107,8 @@ impl Entrant {
                         let header = json!({"name": "Authorization", "value": format!("Bearer {}", token.as_ref().unwrap())});
                         json!({"agent": {"name": "child", "url": url, "headers": [header]}})
                     }));
-                    // kagent always offers ask_user, and sets no limit on memory outside a pod.
-                    let spec = json!({"tools": tools, "askUser": true, "deployment": {"resources": {}}});
+                    // kagent always offers ask_user, and has no limit on its memory here.
+                    let spec = json!({"tools": tools, "askUser": true, "deployment": {"resources": {"limits": {"memory": "16Gi"}}}});
                     let objects = [provider.model(Api::OpenAI, priced()), agent("helper", spec), server.resource("tools", json!({}))];
                     pod.insert(Pod::prepare(&objects).await).serve().await
                 }
@@ -144,13 +154,16 @@ impl Entrant {
     /// The rounds then take the 200th turn and the next few.
     async fn hold_conversations(&mut self) {
         self.conversations = (0..256).map(|_| uuid::Uuid::now_v7().to_string()).collect();
-        let hold = async |number| {
+        let whole = Reply::of([text(&"word ".repeat(20)), Step::Stop("stop"), Step::Close]);
+        self.provider.under_load(move |_| whole.clone());
+        let hold = async |number: usize| {
             for _ in 0..199 {
-                self.task(Work::LateTurn, "And then?", number).await;
+                stream_v03(self.client(), "And then?", Some(&self.conversations[number]), 0).await;
             }
             None
         };
         Samples::default().add_round(&[], 32, 0..256, hold).await;
+        Work::LateTurn.script(&self.provider);
     }
 
     async fn check_books(&self) {
@@ -166,7 +179,7 @@ impl Entrant {
 }
 
 /// For each product, at 256 clients and at one. The products take turns.
-async fn race(work: Work, counts: [usize; 2], kagent: &Kagent) -> [[Samples; 2]; 3] {
+async fn race(work: Work, kagent: &Kagent) -> [[Samples; 2]; 3] {
     let question = if work == Work::LargePrompt { "A long report. ".repeat(70_000) } else { "Hi".into() };
     let (mut entrants, mut samples) = (Vec::new(), <[[Samples; 2]; 3]>::default());
     for product in [Product::Cardinal, Product::Kagent, Product::PassThrough] {
@@ -177,14 +190,17 @@ async fn race(work: Work, counts: [usize; 2], kagent: &Kagent) -> [[Samples; 2];
         entrants.push(entrant);
     }
     for round in 0..ROUNDS {
-        for (index, (clients, count)) in [256, 1].into_iter().zip(counts).enumerate() {
+        for (index, clients) in [256, 1].into_iter().enumerate() {
             for entrant in &entrants {
+                let count = work.counts(entrant.product, round)[index];
                 let (numbers, task) = (round * count..(round + 1) * count, async |number| {
                     entrant.task(work, &question, number).await
                 });
-                samples[entrant.product as usize][index]
-                    .add_round(&entrant.pids(), clients, numbers, task)
-                    .await;
+                if count > 0 {
+                    samples[entrant.product as usize][index]
+                        .add_round(&entrant.pids(), clients, numbers, task)
+                        .await;
+                }
             }
         }
     }
@@ -197,8 +213,8 @@ async fn race(work: Work, counts: [usize; 2], kagent: &Kagent) -> [[Samples; 2];
 pub async fn speed(kagent: &Kagent, filter: &str) {
     table(&["CPU ms a task", "Cardinal", "kagent", "kagent ÷ Cardinal", "Pass-through"]);
     let mut plain = None;
-    for (work, name, many, few) in WORKS.into_iter().filter(|(_, name, ..)| name.contains(filter)) {
-        let samples = race(work, [many, few], kagent).await;
+    for (work, name) in WORKS.into_iter().filter(|(_, name)| name.contains(filter)) {
+        let samples = race(work, kagent).await;
         for (index, clients) in ["256 clients", "one client"].into_iter().enumerate() {
             versus_row(
                 &format!("{name}, {clients}"),
@@ -212,36 +228,33 @@ pub async fn speed(kagent: &Kagent, filter: &str) {
     table(&["One call of 20 chunks", "Cardinal", "kagent", "Cardinal's lead", "Pass-through"]);
     versus_row("Tasks a second, 256 clients", plain.each_ref().map(|it| &it[0].rates[..]), true);
     let medians = plain.each_ref().map(|[_, one]| {
-        one.first_tokens.chunks(WORKS[0].3).map(|it| percentile(it, 0.5)).collect::<Vec<_>>()
+        one.first_tokens
+            .chunks((one.first_tokens.len() / ROUNDS).max(1))
+            .map(|it| percentile(it, 0.5))
+            .collect::<Vec<_>>()
     });
     versus_row("First token, one client, ms", medians.each_ref().map(|it| &it[..]), false);
 }
 
 pub async fn memory(kagent: &Kagent) {
     let [mut starts, mut idle, mut streams] = <[[Vec<f64>; 2]; 3]>::default();
-    for round in 0..ROUNDS {
+    for _ in 0..ROUNDS {
         for product in [Product::Cardinal, Product::Kagent] {
             let Some(entrant) = Entrant::start(product, Work::Plain, kagent).await else { continue };
             tokio::time::sleep(Duration::from_secs(1)).await;
             let (before, gate) = (private_mib(entrant.pids()[0]), Gate::new());
             idle[product as usize].push(before);
-            if round < 3 {
-                let held = Reply::held(&gate);
-                entrant.provider.under_load(move |_| held.clone());
-                let open = async |_| {
-                    let mut response = request_v03(entrant.client(), "Hi", None).send().await.unwrap();
-                    while memchr::memmem::find(&response.chunk().await.unwrap().unwrap(), b"Hello, ")
-                        .is_none()
-                    {}
-                    response
-                };
-                let _open: Vec<_> =
-                    stream::iter(0..OPEN_STREAMS).map(open).buffer_unordered(16).collect().await;
-                streams[product as usize]
-                    .push((private_mib(entrant.pids()[0]) - before) * 1024.0 / OPEN_STREAMS as f64);
-                gate.cancel();
-            }
             starts[product as usize].push(start_ms(product, &entrant.provider, kagent).await);
+            let held = Reply::held(&gate);
+            entrant.provider.under_load(move |_| held.clone());
+            let open = async |_| {
+                let mut response = request_v03(entrant.client(), "Hi", None).send().await.unwrap();
+                while memchr::memmem::find(&response.chunk().await.unwrap().unwrap(), b"Hello, ").is_none() {}
+                response
+            };
+            let _open: Vec<_> = stream::iter(0..OPEN_STREAMS).map(open).buffer_unordered(16).collect().await;
+            streams[product as usize].push((private_mib(entrant.pids()[0]) - before) * 1024.0 / OPEN_STREAMS as f64);
+            gate.cancel();
         }
     }
     table(&["Footprint", "Cardinal", "kagent", "kagent ÷ Cardinal", ""]);
