@@ -2,7 +2,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --release && scripts/image --rootfs /rootfs target/release/cardinal
+RUN cargo build --locked --profile dist && scripts/image --rootfs /rootfs target/dist/cardinal
 
 FROM scratch
 COPY --from=build /rootfs /

@@ -3,35 +3,37 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 export CARDINAL_TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/cardinal
 IMAGE ?= localhost/cardinal:$(VERSION)
 ARCHIVE := $(TARGET)/cardinal-image.tar
+QUICK_ARCHIVE := $(TARGET)/cardinal-quick-image.tar
 
-# Makes cargo run a test or benchmark binary inside a fresh cluster of this name.
-in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(ARCHIVE)']"
+# Makes cargo run a test or benchmark binary inside a fresh cluster of this name, with this image.
+in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(2)']"
 
-BENCH := cargo bench --locked --bench cardinal
+BENCH := CARDINAL_PROGRAM=$(abspath $(TARGET))/dist/cardinal cargo bench --locked --bench cardinal
 KAGENT := --kagent-runtime=$(KAGENT_RUNTIME) --kagent-controller=$(KAGENT_CONTROLLER) --kagent-crds=$(KAGENT_CRDS)
 
 .NOTPARALLEL:
-.PHONY: help demo demo-down test audit lint bench conformance image generate tools can-host
+.PHONY: help demo demo-down test audit lint bench conformance image quick-image generate tools can-host
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 18
 
-demo: can-host tools image ## Show agents on a throwaway cluster with a small real model
-	@scripts/demo $(ARCHIVE)
+demo: can-host tools quick-image ## Show agents on a throwaway cluster with a small real model
+	@scripts/demo $(QUICK_ARCHIVE)
 
 demo-down: ## Remove the demo's cluster
 	scripts/cluster down
 
-test: can-host lint image ## Run the linters and every test, the cluster's included
+test: can-host lint quick-image ## Run the linters and every test, the cluster's included
 	@scripts/install-tools --tests
 	@scripts/earlier-release
 	cargo test --locked
-	cargo test --locked --test system $(call in_cluster,test) -- --ignored --test-threads 4 --skip disruptive $(ONLY)
-	cargo test --locked --test system $(call in_cluster,test) -- --ignored --test-threads 1 --nocapture $(or $(ONLY:%=disruptive::%),disruptive)
+	cargo test --locked --test system $(call in_cluster,test,$(QUICK_ARCHIVE)) -- --ignored --test-threads 4 --skip disruptive $(ONLY)
+	cargo test --locked --test system $(call in_cluster,test,$(QUICK_ARCHIVE)) -- --ignored --test-threads 1 --nocapture $(or $(ONLY:%=disruptive::%),disruptive)
 
 audit: can-host tools image ## Run 100,000 tasks through 200 faults, and compare the books with the bill
 	AUDIT_TASKS=$(or $(TASKS),100000) AUDIT_FAULTS=$(or $(FAULTS),200) AUDIT_SEED=$(or $(SEED),1) \
-		cargo test --locked --release --test system $(call in_cluster,audit) -- --ignored --nocapture disruptive::audit
+		cargo test --locked --release --test system $(call in_cluster,audit,$(ARCHIVE)) -- \
+		--include-ignored --nocapture --test-threads 1 disruptive::audit storage::the_file_levels_off
 
 lint: tools ## Run the linters
 	scripts/lint
@@ -41,15 +43,19 @@ bench: can-host tools image ## Measure speed and memory; see docs/benchmarks.md 
 	for section in $(filter $(or $(ONLY),%),speed memory growth interfaces tokenizer trees commands); do \
 		$(BENCH) -- $$section $(KAGENT); done; \
 	for section in $(filter $(or $(ONLY),%),installed fleet idle pods); do \
-		$(BENCH) $(call in_cluster,bench) -- $$section $(KAGENT); done
+		$(BENCH) $(call in_cluster,bench,$(ARCHIVE)) -- $$section $(KAGENT); done
 
 conformance: ## Run the A2A compatibility kit; KIT is its folder, with its .venv
 	cargo test --locked --bench cardinal -- conformance $(KIT)
 
 image: ## Build the image as an archive, with no Docker; IMAGE names it
-	cargo build --locked --release
-	scripts/image $(IMAGE) $(ARCHIVE) $(TARGET)/release/cardinal
+	cargo build --locked --profile dist
+	scripts/image $(IMAGE) $(ARCHIVE) $(TARGET)/dist/cardinal
 	@echo "$(IMAGE) is in $(ARCHIVE)"
+
+quick-image:
+	cargo build --locked --release --config profile.release.package.cardinal.opt-level=0
+	scripts/image localhost/cardinal:$(VERSION) $(QUICK_ARCHIVE) $(TARGET)/release/cardinal
 
 generate: ## Rewrite the CRDs and snapshots from the Rust types
 	UPDATE_GENERATED=1 cargo test --locked --test system generated

@@ -1,5 +1,6 @@
 //! Nothing is lost, and nothing is counted twice.
 
+use futures::StreamExt;
 use serde_json::json;
 
 use crate::support::{
@@ -119,6 +120,30 @@ async fn retention_keeps_the_file_level_and_spares_totals_and_paused_tasks() {
     assert!(sizes.iter().all(|pages| *pages < 50), "{sizes:?}");
     assert_eq!(agent.task(&paused["id"]).await, paused);
     assert_eq!(agent.usage().await["totalTokens"], 901 * 110);
+}
+
+#[tokio::test]
+async fn the_file_levels_off_under_steady_load_with_a_short_retention() {
+    let tasks: u64 = std::env::var("AUDIT_TASKS").map_or(2000, |count| count.parse().unwrap());
+    let agent = Laptop::with(Api::OpenAI, json!({}), json!({"storage": {"retention": "100ms"}}), &[]).await;
+    agent.provider.under_load(|_| Reply::answer());
+    let (question, mut sizes) = ("word ".repeat(1000), Vec::new());
+    for _ in 0..10 {
+        futures::stream::iter(0..tasks / 10)
+            .for_each_concurrent(64, async |_| drop(agent.send(&question).await))
+            .await;
+        eventually("the tasks to expire", async || {
+            (agent.result("ListTasks", json!({})).await["totalSize"] == 0).then_some(())
+        })
+        .await;
+        sizes.push(
+            std::fs::metadata(agent.dir.path().join("data/default/helper/cardinal.db")).unwrap().len() >> 20,
+        );
+    }
+    println!("after each tenth of {tasks} tasks, the store had {sizes:?} MiB");
+    // Each task stores its question twice.
+    assert!(sizes[9] << 20 < tasks * 2 * question.len() as u64 / 4, "{sizes:?}");
+    assert_eq!(agent.usage().await["totalTokens"], tasks * 110);
 }
 
 #[tokio::test]

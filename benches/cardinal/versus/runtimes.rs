@@ -253,7 +253,8 @@ pub async fn memory(kagent: &Kagent) {
                 response
             };
             let _open: Vec<_> = stream::iter(0..OPEN_STREAMS).map(open).buffer_unordered(16).collect().await;
-            streams[product as usize].push((private_mib(entrant.pids()[0]) - before) * 1024.0 / OPEN_STREAMS as f64);
+            streams[product as usize]
+                .push((private_mib(entrant.pids()[0]) - before) * 1024.0 / OPEN_STREAMS as f64);
             gate.cancel();
         }
     }

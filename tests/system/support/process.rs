@@ -21,7 +21,11 @@ use super::{
 };
 
 const KEY: &str = "sk-very-secret\n";
-pub const CARDINAL: &str = env!("CARGO_BIN_EXE_cardinal");
+/// The benchmarks name the build that is shipped.
+pub const CARDINAL: &str = match option_env!("CARDINAL_PROGRAM") {
+    Some(path) => path,
+    None => env!("CARGO_BIN_EXE_cardinal"),
+};
 
 /// On the build's disk, as the system's temporary folder may be in memory, where fsync is free.
 pub fn scratch_dir() -> TempDir {
