@@ -1,7 +1,7 @@
 //! Keeps the process within its memory limit. New work is refused first, and then large replies are
 //! cut off, so that the kernel never has to kill it with everything that it runs.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use cap::Cap;
 use mimalloc::MiMalloc;
@@ -46,8 +46,21 @@ pub fn allocated() -> usize {
     ALLOCATOR.allocated()
 }
 
+/// The allocator keeps freed memory for some seconds, which is faster but is not counted.
+fn purge_if_pressed() {
+    static IS_PRESSED: AtomicBool = AtomicBool::new(false);
+    let was_pressed = IS_PRESSED.load(Relaxed);
+    let is_pressed = allocated() > LIMIT.load(Relaxed) / if was_pressed { 16 } else { 8 };
+    if is_pressed != was_pressed {
+        IS_PRESSED.store(is_pressed, Relaxed);
+        mimalloc::collect(true);
+        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, if is_pressed { 0 } else { 1000 });
+    }
+}
+
 impl Need {
     pub fn has_room(self, bytes: usize) -> bool {
+        purge_if_pressed();
         self.could_fit(bytes.saturating_add(allocated() + PROMISED.load(Relaxed)))
     }
 
