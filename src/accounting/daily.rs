@@ -37,6 +37,8 @@ pub struct DailySpend {
     /// Less than a reader has seen means that the store is a restored backup.
     pub opened_at: Timestamp,
     pub at_opening: Spend,
+    #[serde(default)]
+    pub revision_at_opening: u64,
     /// The store's revision at the row's last change.
     pub revision: u64,
 }

@@ -142,6 +142,9 @@ pub struct BudgetStatus {
     /// The generation that the conditions describe; -1 until the controller has seen the Budget.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
+    /// The UID of the Budget that the accounts are of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
     /// `Ready` is true when every selected Agent is held to the cap and can spend. `SelectsNothing` and
     /// `BudgetExhausted` leave it true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

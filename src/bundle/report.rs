@@ -52,6 +52,9 @@ pub struct Statement {
     pub daily: Vec<DailySpend>,
     #[serde(default)]
     pub has_more_daily: bool,
+    /// Their spend is not in the totals yet.
+    #[serde(default)]
+    pub working_tasks: u64,
 }
 
 /// The store as the latest process to open it found it. Less than was seen before means that it is a restored backup.

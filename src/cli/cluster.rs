@@ -22,7 +22,7 @@ use crate::{
 pub struct ClusterArgs {
     /// The namespace; by default the kubeconfig's, and `default` for files
     #[arg(short, long, global = true)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     /// The kubeconfig context to use
     #[arg(long, global = true)]
     context: Option<String>,

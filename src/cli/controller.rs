@@ -28,6 +28,7 @@ use super::{
 use crate::{
     compile::Installation,
     controller::{self, Election, Metrics, Scope, Settings},
+    http::memory,
     telemetry::metrics::CONTENT_TYPE,
 };
 
@@ -64,6 +65,8 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     args.logging.start_for_machines();
+    // Its work comes in bursts, and an idle allocator purges nothing.
+    memory::purge_at_once(true);
     let mut signals = StopSignals::listen()?;
     let client = cluster.connect().await?.client;
     let installation = Installation::from(args.installation);

@@ -2,6 +2,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{anyhow, ensure};
 
+use serde_saphyr::DuplicateKeyPolicy as Duplicates;
+
 use super::{
     cluster::ClusterArgs,
     files::Files,
@@ -27,7 +29,9 @@ pub struct Args {
 pub fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     let (files, mut objects, mut places) = (args.files.texts()?, Vec::new(), Vec::new());
     for (index, (name, text)) in files.iter().enumerate() {
-        for (position, object) in compile::objects(text).map_err(|error| anyhow!("{name}: {error}"))? {
+        for (position, object) in
+            compile::objects(text, Duplicates::LastWins).map_err(|error| anyhow!("{name}: {error}"))?
+        {
             let is_object = object["apiVersion"].is_string() && object["kind"].is_string();
             ensure!(
                 is_object,
@@ -39,7 +43,8 @@ pub fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
         }
     }
     ensure!(!objects.is_empty(), "the files hold no objects");
-    let settings = ImportSettings { namespace: cluster.files_namespace().into(), suffix: args.suffix };
+    let settings =
+        ImportSettings { namespace: cluster.namespace.clone().unwrap_or_default(), suffix: args.suffix };
     let Imported { objects: imported, remarks } = compile::import(&objects, &settings);
 
     let (mut outlines, mut unaccepted, mut faults) = (BTreeMap::new(), BTreeSet::new(), 0);

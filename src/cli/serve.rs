@@ -70,6 +70,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             let bundle = mounts.load(None)?.bundle;
             Store::postgres(PostgresSettings {
                 schema: schema.map_or_else(|| default_schema(&bundle.namespace, &bundle.name), |name| name.0),
+                agent: format!("{}/{}", bundle.namespace, bundle.name),
                 secrets: Box::new(mounts.postgres_secrets(bundle.namespace, url_secret_ref, ca_secret_ref)),
                 adopted: adopt_volume.then_some(args.data),
             })?

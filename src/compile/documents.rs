@@ -7,7 +7,7 @@ use serde::{
     de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::Value;
-use serde_saphyr::Spanned;
+use serde_saphyr::{DuplicateKeyPolicy, Spanned};
 
 const DOCUMENTS_MAX: usize = 100_000;
 const NODES_MAX: usize = 10_000_000;
@@ -15,16 +15,22 @@ const NODES_MAX: usize = 10_000_000;
 /// Where in its file an object is: its document's position, and then its position in each `List`.
 pub type Position = Vec<usize>;
 
-fn parse<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
+fn parse<T: DeserializeOwned>(
+    text: &str,
+    duplicate_keys: DuplicateKeyPolicy,
+) -> Result<Vec<T>, serde_saphyr::Error> {
     let options = serde_saphyr::options! {
         with_snippet: false,
+        duplicate_keys: duplicate_keys,
+        // As kubectl reads a file's mode.
+        legacy_octal_numbers: true,
         budget: serde_saphyr::budget! { max_documents: DOCUMENTS_MAX, max_nodes: NODES_MAX, max_events: 2 * NODES_MAX },
     };
     serde_saphyr::from_multiple_with_options(text, options)
 }
 
 /// Lists are opened, and empty documents left out.
-pub fn objects(text: &str) -> Result<Vec<(Position, Value)>, String> {
+pub fn objects(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<(Position, Value)>, String> {
     fn add(objects: &mut Vec<(Position, Value)>, position: Position, mut object: Value) {
         let is_list = object["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
         match object.get_mut("items").filter(|_| is_list).and_then(Value::as_array_mut) {
@@ -36,7 +42,8 @@ pub fn objects(text: &str) -> Result<Vec<(Position, Value)>, String> {
         }
     }
     let mut objects = Vec::new();
-    for (index, document) in parse::<Value>(text).map_err(|error| error.to_string())?.into_iter().enumerate()
+    for (index, document) in
+        parse::<Value>(text, duplicate_keys).map_err(|error| error.to_string())?.into_iter().enumerate()
     {
         add(&mut objects, vec![index], document);
     }
@@ -52,7 +59,7 @@ struct Node(Vec<(String, u64, Node)>);
 
 impl Outline {
     pub fn of(text: &str) -> Self {
-        Self(parse(text).unwrap_or_default())
+        Self(parse(text, DuplicateKeyPolicy::LastWins).unwrap_or_default())
     }
 
     /// Of a field such as `spec.tools[0].server`, or of as much of it as is there.

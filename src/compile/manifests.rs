@@ -82,7 +82,8 @@ pub struct Manifests {
 impl Manifests {
     /// Adds a file's YAML or JSON documents. Those without a namespace get `namespace`.
     pub fn read(&mut self, name: String, text: String, namespace: &str) {
-        let (objects, file) = (documents::objects(&text), self.files.len());
+        let (objects, file) =
+            (documents::objects(&text, serde_saphyr::DuplicateKeyPolicy::Error), self.files.len());
         self.files.push(File { name: name.clone(), text, outline: OnceCell::new() });
         match objects {
             Ok(objects) => objects.into_iter().for_each(|(position, object)| {
@@ -169,6 +170,15 @@ impl Manifests {
         match kind.as_str() {
             "Agent" => {
                 let agent = self.checked::<Agent>(&place, &AGENT_RULES, object);
+                if let Some(name) = agent.as_ref().map(Agent::workload_name)
+                    && let Some(first) = self
+                        .places
+                        .insert(("Deployment".into(), (key.0.clone(), name.clone())), place.clone())
+                {
+                    let why =
+                        format!("Deployment \"{name}\" would also be that of {}", self.describe(&first, ""));
+                    self.refuse(&place, "spec.deployment.name", why);
+                }
                 self.agent_positions.extend(agent.as_ref().map(|_| (key, self.agents.len())));
                 self.agents.extend(agent);
             }

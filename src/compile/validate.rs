@@ -4,7 +4,11 @@ use jsonschema::{ValidationError, error::ValidationErrorKind};
 use kube::{CustomResourceExt, core::cel};
 use serde_json::{Value, json};
 
+use super::workload::KEY;
 use crate::api::{definition, each_child};
+
+const METADATA: &str = "name namespace generateName uid resourceVersion generation creationTimestamp deletionTimestamp \
+    deletionGracePeriodSeconds ownerReferences finalizers managedFields selfLink";
 
 /// What is wrong with one field.
 pub struct Violation {
@@ -57,7 +61,17 @@ pub fn json_schema<K: CustomResourceExt>() -> Value {
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     schema["properties"]["apiVersion"] = json!({"const": resource.api_version});
     schema["properties"]["kind"] = json!({"const": resource.kind});
-    schema["properties"]["metadata"] = json!({"type": "object"});
+    let keys = json!({"pattern": KEY.as_str(), "example": "example.com/team"});
+    let value = json!({"type": "string", "pattern": "^([A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?)?$", "example": "sre"});
+    let mut fields = json!({
+        "labels": {"type": "object", "propertyNames": keys, "additionalProperties": value},
+        "annotations": {"type": "object", "additionalProperties": {"type": "string"}},
+    });
+    for name in METADATA.split(' ') {
+        fields[name] = json!({});
+    }
+    schema["properties"]["metadata"] =
+        json!({"type": "object", "properties": fields, "additionalProperties": false});
     schema
 }
 

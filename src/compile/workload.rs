@@ -3,17 +3,19 @@
 use std::sync::LazyLock;
 
 use regex::Regex;
+use serde_json::{Value, json};
 
 use crate::api::Workload;
 
 const MEMORY_LIMIT_MIN: u64 = 32 << 20;
 
+pub(super) static KEY: LazyLock<Regex> = LazyLock::new(|| {
+    let key = r"^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$";
+    Regex::new(key).expect("the tests use it")
+});
+
 /// Each field at fault, under `spec.deployment`, and why.
 pub(super) fn faults(workload: &Workload) -> Vec<(String, String)> {
-    static KEY: LazyLock<Regex> = LazyLock::new(|| {
-        let key = r"^([a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?$";
-        Regex::new(key).expect("the tests use it")
-    });
     let mut faults = Vec::new();
     for (field, keys) in [
         ("labels", workload.labels.keys().collect::<Vec<_>>()),
@@ -37,5 +39,44 @@ pub(super) fn faults(workload: &Workload) -> Vec<(String, String)> {
         };
         faults.push((format!("resources.limits.{name}"), why.into()));
     }
+    for name in workload.resources.iter().flat_map(|it| it.limits.keys().chain(it.requests.keys())) {
+        if !["cpu", "memory", "ephemeral-storage"].contains(&&**name)
+            && !name.starts_with("hugepages-")
+            && !name.contains('/')
+        {
+            faults.push((
+                "resources".into(),
+                format!("\"{name:.100}\" is not a resource such as cpu or memory"),
+            ));
+        }
+    }
+    let tolerations = [
+        ("operator", &["", "Exists", "Equal", "Gt", "Lt"][..]),
+        ("effect", &["", "NoSchedule", "PreferNoSchedule", "NoExecute"]),
+    ];
+    let affinity = [("operator", &["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"][..])];
+    for (field, value, choices) in [
+        ("tolerations", json!(workload.tolerations), &tolerations[..]),
+        ("affinity", json!(workload.affinity), &affinity),
+    ] {
+        faults.extend(wrong_choice(&value, choices).map(|why| (field.into(), why)));
+    }
     faults
+}
+
+/// Of the first field, at any depth, that has one of these names and none of its values.
+fn wrong_choice(value: &Value, choices: &[(&str, &[&str])]) -> Option<String> {
+    let own = choices.iter().find_map(|(name, allowed)| {
+        let given = value[name].as_str().filter(|given| !allowed.contains(given))?;
+        Some(format!("{name} \"{given:.100}\" is not one of {}", allowed.join(" ").trim()))
+    });
+    let fields = value
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| *name != "matchLabels")
+        .map(|(_, field)| field);
+    own.or_else(|| {
+        fields.chain(value.as_array().into_iter().flatten()).find_map(|inner| wrong_choice(inner, choices))
+    })
 }

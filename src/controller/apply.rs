@@ -63,6 +63,8 @@ pub(super) struct Outcome {
     pub has_conflict: bool,
     /// The Deployment, as new as it is known.
     pub deployment: Option<Arc<DynamicObject>>,
+    /// Whether it has just been made.
+    pub is_new: bool,
 }
 
 pub(super) struct Applier<'a> {
@@ -76,8 +78,15 @@ impl Applier<'_> {
         if let Some(health) = self.applied.conflict.as_ref().and_then(|known| known.still_stands(children)) {
             return Survey { found: Vec::new(), obstacle: Some(health) };
         }
-        let look = async |child| self.live(child).await.map_err(|error| failure(child, &error));
-        let survey = match futures::future::try_join_all(children.iter().map(look)).await {
+        // One at a time, as each request that waits takes a connection.
+        let look = async {
+            let mut found = Vec::new();
+            for child in children {
+                found.push(self.live(child).await.map_err(|error| failure(child, &error))?);
+            }
+            Ok(found)
+        };
+        let survey = match look.await {
             Ok(found) => {
                 let obstacle = children
                     .iter()
@@ -106,7 +115,9 @@ impl Applier<'_> {
         for (child, live) in children.iter().zip(found) {
             let is_new = live.is_none();
             match self.apply(child, live).await {
-                Ok(object) if child.kind == ChildKind::Deployment => outcome.deployment = Some(object),
+                Ok(object) if child.kind == ChildKind::Deployment => {
+                    (outcome.deployment, outcome.is_new) = (Some(object), is_new)
+                }
                 Ok(_) => {}
                 Err(error) => {
                     outcome.obstacle.get_or_insert(failure(child, &error));
@@ -131,7 +142,7 @@ impl Applier<'_> {
 
     /// Applies the ConfigMap alone, if it exists and is the Agent's.
     pub async fn update_bundle(&mut self, child: &Child) {
-        let live = self.context.watches.children(child.kind).get(&Key::of(self.agent), &child.name);
+        let live = self.context.watches.children(child.kind).object(&Key::of(self.agent), &child.name);
         if let Some(live) = live.filter(|live| self.owns(live))
             && let Err(error) = self.apply(child, Some(live)).await
         {
@@ -141,7 +152,7 @@ impl Applier<'_> {
 
     /// The cache holds only labelled objects, so a miss is checked with the API server.
     async fn live(&self, child: &Child) -> kube::Result<Option<Arc<DynamicObject>>> {
-        match self.context.watches.children(child.kind).get(&Key::of(self.agent), &child.name) {
+        match self.context.watches.children(child.kind).object(&Key::of(self.agent), &child.name) {
             Some(cached) => Ok(Some(cached)),
             None => Ok(self.api(child.kind).get_opt(&child.name).await?.map(Arc::new)),
         }
@@ -182,7 +193,10 @@ impl Applier<'_> {
             let last = self.applied.versions.get(&child.kind);
             let is_our_last_write =
                 last.is_some_and(|last| last.0 == child.fingerprint && last.1 == live.resource_version());
-            if is_our_last_write || satisfies(&typed_json(&live, child), &child.object) {
+            // A claim cannot shrink or change its class, so one that the Agent says nothing of stays as it was made.
+            let is_settled = child.kind == ChildKind::Claim
+                && self.agent.spec.storage.as_ref().is_none_or(|storage| storage.volume.is_none());
+            if is_our_last_write || is_settled || satisfies(&typed_json(&live, child), &child.object) {
                 return Ok(live);
             }
             // Force applies only to the very object whose ownership was checked.
@@ -197,15 +211,16 @@ impl Applier<'_> {
     /// Claims have no owner, and so are never pruned.
     async fn prune(&self, children: &[Child]) -> kube::Result<()> {
         for kind in ChildKind::ALL {
-            for live in self.context.watches.children(kind).of(&Key::of(self.agent)) {
-                let name = live.name_any();
+            let is_stray = |name: &str| {
                 let is_wanted = children.iter().any(|child| child.kind == kind && child.name == name);
                 // The user may have named the generated account as their own.
-                let is_in_use =
-                    kind == ChildKind::ServiceAccount && name == self.agent.service_account_name();
-                if is_wanted || is_in_use || !self.owns(&live) || live.metadata.deletion_timestamp.is_some() {
+                !is_wanted && (kind != ChildKind::ServiceAccount || name != self.agent.service_account_name())
+            };
+            for live in self.context.watches.children(kind).objects(&Key::of(self.agent), is_stray) {
+                if !self.owns(&live) || live.metadata.deletion_timestamp.is_some() {
                     continue;
                 }
+                let name = live.name_any();
                 let only_this = Preconditions { uid: live.uid(), resource_version: None };
                 match self.api(kind).delete(&name, &DeleteParams::background().preconditions(only_this)).await
                 {

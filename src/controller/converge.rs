@@ -73,7 +73,7 @@ impl Pass<'_> {
             };
         };
 
-        let claim = watches.children(ChildKind::Claim).get(self.key, &compile::claim_name(agent));
+        let claim = watches.children(ChildKind::Claim).object(self.key, &compile::claim_name(agent));
         let classes = watches.storage_classes.as_ref().map(Store::state);
         let storage_trouble = health::storage(agent, claim.as_deref(), classes.as_deref());
         let lacks_class = claim.is_none() && storage_trouble.is_some();
@@ -85,6 +85,8 @@ impl Pass<'_> {
         let applied = self.apply(&mut bundle, last, lacks_class, &transition).await;
         if applied.obstacle.is_some() {
             self.revisit_within(OBSTACLE_RETRY);
+        } else if applied.is_new {
+            self.note_birth();
         }
         let bundle_fingerprint = &fingerprint(bundle.to_json().as_bytes());
         self.refresh_pods(bundle_fingerprint).await;
@@ -180,7 +182,7 @@ impl Pass<'_> {
             children = compile::children(agent, bundle, &context.installation, transition);
             applier.update_bundle(&children[0]).await;
         }
-        Outcome { obstacle: Some(obstacle), has_conflict: true, deployment: None }
+        Outcome { obstacle: Some(obstacle), has_conflict: true, ..Outcome::default() }
     }
 
     /// The kubelet does not refresh a draining pod's mounts, so `suspend` is taken to it directly.

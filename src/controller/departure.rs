@@ -46,7 +46,7 @@ impl Pass<'_> {
             return Ok(());
         }
         let mut is_orphaned = false;
-        for deployment in context.watches.children(ChildKind::Deployment).of(self.key) {
+        for deployment in context.watches.children(ChildKind::Deployment).objects(self.key, |_| true) {
             is_orphaned |= deployment
                 .owner_references()
                 .iter()
@@ -70,25 +70,23 @@ impl Pass<'_> {
         let has_spoken = |pod| self.report(pod).is_some_and(|report| report.is_final);
         let is_quiet = self.pods.iter().all(|pod| pod.is_leaving && (!pod.is_running || has_spoken(pod)));
         let voices = context.scraper.voices(self.key);
-        let is_entered = voices
-            .values()
-            .filter_map(|voice| voice.report.statement.as_ref())
-            .max_by_key(|it| it.revision)
-            .is_none_or(|statement| budgets::have_entered(context, self.key, statement));
+        let latest =
+            voices.values().filter_map(|voice| voice.report.statement.as_ref()).max_by_key(|it| it.revision);
+        let is_entered = latest.is_none_or(|statement| budgets::have_entered(context, self.key, statement));
         let may_go = is_overdue || is_orphaned || (is_quiet && is_entered && !self.scraped.is_awaiting_rows);
-        let is_whole = match voices.is_empty() {
-            true => {
-                self.pods.is_empty()
-                    && agent.status.as_ref().is_none_or(|status| status.stale_since.is_none())
+        let was_stale = agent.status.as_ref().and_then(|status| status.stale_since);
+        let is_whole = match latest {
+            None => self.pods.is_empty() && was_stale.is_none(),
+            Some(statement) => {
+                statement.working_tasks == 0 && voices.values().any(|voice| voice.report.is_final)
             }
-            false => voices.values().any(|voice| voice.report.is_final && voice.report.statement.is_some()),
         };
         let findings = Findings {
             health: Health::reconciling(
                 "Deleting",
                 "waiting for the pods to stop, and to report their last spend",
             ),
-            stale_since: (may_go && !is_whole).then_some(since),
+            stale_since: was_stale.or(may_go.then_some(since)).filter(|_| !is_whole),
             ..Findings::unchanged(agent)
         };
         let is_stored = self.publish(findings).await?;

@@ -53,7 +53,9 @@ pub(super) fn enter(
             continue;
         }
         // All that was ever counted and that the store did not have when it was opened was lost to a restore.
-        if daily.opened_at.as_microsecond() as u64 > known.revision {
+        let had_it_all = daily.revision_at_opening >= known.revision
+            && daily.at_opening.progress() >= known.spend.progress();
+        if daily.opened_at.as_microsecond() as u64 > known.revision && !had_it_all {
             let mut lost =
                 take(record, &UsageRow { store: lost_id(store), ephemeral: false, ..blank.clone() });
             lost.spend.add(&known.spend);
@@ -105,12 +107,12 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Default::default() })]
 
-        /// Each step spends in a store that may first be backed up, reopened or restored, or in an
+        /// Each step spends in a store that may first be backed up, restored, or reopened after unread spend, or in an
         /// ephemeral one. Its row is then entered, perhaps twice and beside an old one.
         #[test]
         fn a_record_ends_at_the_bill(steps in prop::collection::vec((0..6u8, 1..500u64, any::<bool>()), 1..60)) {
             let (day, spend) = (jiff::civil::date(2027, 1, 2), Spend::default());
-            let row = DailySpend { day, model: "m".into(), attribution: Default::default(), at_opening: spend.clone(), spend, opened_at: Timestamp::UNIX_EPOCH, revision: 0 };
+            let row = DailySpend { day, model: "m".into(), attribution: Default::default(), at_opening: spend.clone(), spend, opened_at: Timestamp::UNIX_EPOCH, revision_at_opening: 0, revision: 0 };
             let mut volume = Entry { store: "volume".into(), is_ephemeral: false, row };
             let (blank, mut record, mut bill) = (volume.clone(), UsageRecordSpec::default(), 0);
             let mut backups = vec![blank.clone()];
@@ -120,9 +122,14 @@ mod tests {
                 match event {
                     1 => backups.push(volume.clone()),
                     2 => volume = backups[tokens as usize % backups.len()].clone(),
+                    3 if volume.row.revision > 0 => {
+                        volume.row.spend.add(&Spend { tokens: Tokens::of(tokens, 0, 0), ..Spend::default() });
+                        (volume.row.revision, bill) = (now - 1, bill + tokens);
+                    }
                     _ => {}
                 }
                 if matches!(event, 2 | 3) {
+                    volume.row.revision_at_opening = volume.row.revision;
                     (volume.row.opened_at, volume.row.at_opening) = (Timestamp::from_microsecond(now as i64).unwrap(), volume.row.spend.clone());
                 }
                 let entry = if event == 0 { &mut fresh } else { &mut volume };

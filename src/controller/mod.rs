@@ -13,6 +13,7 @@ mod entries;
 mod fragments;
 mod health;
 mod leader;
+mod live;
 mod metrics;
 mod pods;
 mod publish;
@@ -110,6 +111,8 @@ struct Context {
     installation: Installation,
     settings: Settings,
     started_at: Mutex<Instant>,
+    /// When an Agent last got a new Deployment.
+    last_birth: Mutex<Instant>,
     trigger: Trigger,
     watches: Watches,
     scraper: Scraper,
@@ -141,6 +144,7 @@ pub async fn run(
         installation,
         settings,
         started_at: Mutex::new(Instant::now()),
+        last_birth: Mutex::new(Instant::now()),
         trigger,
         watches,
         staging: Staging::default(),

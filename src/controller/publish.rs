@@ -99,7 +99,7 @@ impl Pass<'_> {
     }
 
     async fn announce_changes(&self, old: &AgentStatus, new: &AgentStatus, health: &Health) {
-        if old.conditions.first().is_none_or(|ready| ready.reason != health.reason) {
+        if old.conditions.first().map_or("Progressing", |ready| &ready.reason) != health.reason {
             let type_ = if health.is_routine() { EventType::Normal } else { EventType::Warning };
             self.announce(type_, health.reason, &health.message).await;
         }

@@ -24,6 +24,10 @@ use crate::{
     http::retry::backoff,
 };
 
+/// Agents that are made this closely after each other are a burst.
+const BURST_GAP: Duration = Duration::from_millis(200);
+const FIRST_STATUS_DELAY_MAX: Duration = Duration::from_secs(30);
+
 /// What the controller remembers about an Agent between passes. Losing it costs nothing but time.
 #[derive(Default)]
 pub(super) struct Notes {
@@ -32,6 +36,8 @@ pub(super) struct Notes {
     pub refresher: Refresher,
     pub published: Published,
     pub departing_since: Option<Instant>,
+    /// When its Deployment was made, and from which generation.
+    birth: Option<(Instant, Option<i64>)>,
     failures: u32,
 }
 
@@ -106,8 +112,14 @@ impl Pass<'_> {
             self.depart().await?;
             return Ok(self.revisit);
         }
+        if let Some(wait) = self.wait_for_burst() {
+            return Ok(Some(wait));
+        }
         let resolved = self.resolve().await?;
         let findings = self.converge(resolved).await;
+        if let Some(wait) = self.wait_for_burst() {
+            return Ok(Some(wait));
+        }
         // A controller that has just started knows no better than the status does.
         let is_connecting =
             self.staying_pods().any(|pod| pod.is_ready && self.reading(pod) == Some(&Reading::Connecting));
@@ -118,6 +130,22 @@ impl Pass<'_> {
             self.publish(findings).await?;
         }
         Ok(self.revisit)
+    }
+
+    pub fn note_birth(&mut self) {
+        self.notes.birth = Some((Instant::now(), self.agent.metadata.generation));
+        *lock(&self.context.last_birth) = Instant::now();
+    }
+
+    /// In a burst, the other Agents' objects are made before this one's first status is written, which
+    /// could only say that it is starting.
+    fn wait_for_burst(&self) -> Option<Duration> {
+        let (age, generation) = self.notes.birth.map(|(born, generation)| (born.elapsed(), generation))?;
+        let is_new = self.agent.status.as_ref().is_none_or(|status| status.conditions.is_empty());
+        let has_news =
+            generation != self.agent.metadata.generation || self.pods.iter().any(|pod| pod.is_running);
+        let is_burst = lock(&self.context.last_birth).elapsed() < BURST_GAP && age < FIRST_STATUS_DELAY_MAX;
+        (is_new && !has_news && is_burst).then_some(BURST_GAP + age / 2)
     }
 
     pub fn staying_pods(&self) -> impl Iterator<Item = &PodFacts> {

@@ -37,11 +37,12 @@ pub(super) async fn write(context: &Context, agent: &Key, update: Update<'_>) ->
     {
         by_month.entry(month_of(entry.row.day)).or_default().push(entry);
     }
-    let stale_month = |since: Option<Timestamp>| since.map(|since| month_of(utc_day(since)));
-    if was_stale != is_stale {
-        for month in [was_stale, is_stale].into_iter().filter_map(stale_month) {
-            by_month.entry(month).or_default();
-        }
+    // Every month since the agent was last read may lack something.
+    if let Some(since) = was_stale.or(is_stale) {
+        let firsts = utc_day(since).first_of_month().max(kept).series(1.month());
+        firsts
+            .take_while(|first| *first <= utc_day(now))
+            .for_each(|first| _ = by_month.entry(month_of(first)).or_default());
     }
     let records = Api::<UsageRecord>::namespaced(context.client.clone(), &agent.namespace);
     for (month, entries) in by_month {
@@ -50,8 +51,13 @@ pub(super) async fn write(context: &Context, agent: &Key, update: Update<'_>) ->
         let mut record = found.clone().unwrap_or_else(|| blank(&name, agent, &month));
         record.metadata.managed_fields = None;
         let is_whole = entries::enter(&mut record.spec, &entries, update.open_stores);
-        let is_stale = is_stale.filter(|_| stale_month(is_stale).as_ref() == Some(&month));
-        record.spec.stale_since = if is_whole { is_stale } else { record.spec.stale_since.or(Some(now)) };
+        // A mark that is not this Agent's own, as one from before it was deleted, stays.
+        let lasting = record
+            .spec
+            .stale_since
+            .filter(|since| Some(since.as_second()) != was_stale.map(|it| it.as_second()));
+        let own = is_stale.filter(|since| month_of(utc_day(*since)) <= month);
+        record.spec.stale_since = lasting.or(own).or((!is_whole).then_some(now));
         let params = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
         match found {
             Some(found) if found.spec == record.spec => continue,

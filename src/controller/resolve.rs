@@ -66,7 +66,7 @@ impl Pass<'_> {
 
 /// The bundle in an Agent's ConfigMap, and its fingerprint.
 pub(super) fn last_bundle(watches: &Watches, agent: &Agent) -> Option<(Bundle, String)> {
-    let map = watches.children(ChildKind::ConfigMap).get(&Key::of(agent), &compile::bundle_name(agent))?;
+    let map = watches.children(ChildKind::ConfigMap).object(&Key::of(agent), &compile::bundle_name(agent))?;
     let json = map.data["data"][paths::BUNDLE_FILE].as_str()?;
     Some((serde_json::from_str(json).ok()?, fingerprint(json.as_bytes())))
 }

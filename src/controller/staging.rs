@@ -43,7 +43,7 @@ fn trial(context: &Context, deployed: Option<&str>, served: Option<&str>, is_fai
 }
 
 fn deployment(context: &Context, agent: &Agent) -> Option<std::sync::Arc<DynamicObject>> {
-    context.watches.children(ChildKind::Deployment).get(&Key::of(agent), &agent.workload_name())
+    context.watches.children(ChildKind::Deployment).object(&Key::of(agent), &agent.workload_name())
 }
 
 fn served(agent: &Agent) -> Option<&str> {

@@ -13,7 +13,6 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Client, Resource,
-    api::DynamicObject,
     core::{DeserializeGuard, PartialObjectMeta},
     runtime::{
         WatchStreamExt,
@@ -26,7 +25,7 @@ use tokio::sync::watch;
 
 use super::{
     GuardedAgent, Key, Scope, Trigger, budgets::GuardedBudget, cache::Cache, fragments::FragmentCache,
-    pods::PodFacts,
+    live::Packed, pods::PodFacts,
 };
 use crate::{
     api::{Agent, ModelConfig, ToolServer},
@@ -42,7 +41,7 @@ pub(super) struct Watches {
     pub storage_classes: Option<Store<StorageClass>>,
     pub fragments: Arc<FragmentCache>,
     pub pods: Arc<Cache<PodFacts>>,
-    children: BTreeMap<ChildKind, Arc<Cache<DynamicObject>>>,
+    children: BTreeMap<ChildKind, Arc<Cache<Packed>>>,
     unsynced: watch::Receiver<usize>,
 }
 
@@ -110,7 +109,7 @@ impl Watches {
         let children = BTreeMap::from(ChildKind::ALL.map(|kind| (kind, Cache::new())));
         for (kind, cache) in children.clone() {
             let api = scope.dynamic_api(client, &kind.resource());
-            feeds.add(api, ours(), move |event| cache.update(event, |object| object));
+            feeds.add(api, ours(), move |event| cache.update(event, Packed::of));
         }
         let watches = Self {
             agents,
@@ -126,7 +125,7 @@ impl Watches {
         (watches, futures::future::select_all(feeds.running).map(drop))
     }
 
-    pub fn children(&self, kind: ChildKind) -> &Cache<DynamicObject> {
+    pub fn children(&self, kind: ChildKind) -> &Cache<Packed> {
         &self.children[&kind]
     }
 

@@ -53,9 +53,13 @@ fn purge_if_pressed() {
     let is_pressed = allocated() > LIMIT.load(Relaxed) / if was_pressed { 16 } else { 8 };
     if is_pressed != was_pressed {
         IS_PRESSED.store(is_pressed, Relaxed);
-        mimalloc::collect(true);
-        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, if is_pressed { 0 } else { 1000 });
+        purge_at_once(is_pressed);
     }
+}
+
+pub fn purge_at_once(is_on: bool) {
+    mimalloc::collect(true);
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, if is_on { 0 } else { 1000 });
 }
 
 impl Need {

@@ -148,7 +148,7 @@ impl Runtime {
             .task_push_notification_config
             .map(|config| push::admit(&self.config(), PushTarget { config, is_v03 }))
             .transpose()?;
-        self.check_capacity()?;
+        self.check_capacity(0)?;
         let mut turn = if message.task_id.is_empty() {
             let key = opening::request_key(&caller, &message);
             match (Turn::of_new_task(self, &caller, message, key.clone(), terms).await, key) {
@@ -292,8 +292,9 @@ impl Runtime {
         ErrorKind::Unavailable.because("the agent is shutting down; try again")
     }
 
-    fn check_capacity(&self) -> Result<(), Error> {
-        let running = self.running().len();
+    /// `own` is how many of the listed turns are the asker's.
+    fn check_capacity(&self, own: usize) -> Result<(), Error> {
+        let running = self.running().len() - own;
         let why = if running as u64 >= self.config().bundle.capacity.running_tasks {
             "which is spec.maxRunningTasks"
         } else if !Need::NewWork.has_room(running * TASK_BYTES) {

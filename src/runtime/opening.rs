@@ -119,6 +119,8 @@ impl Turn {
     }
 
     fn take_terms(&mut self, budget: Option<Budget>, trace_parent: Option<&str>) -> Result<(), Error> {
+        // Others may have come while the conversation was being read.
+        self.runtime.check_capacity(1)?;
         let bytes: usize = self.messages.iter().map(conversation::Message::bytes).sum();
         if bytes >= SMALL_BYTES {
             let why = "the agent has too little memory left for this conversation; try again, or raise its memory limit";

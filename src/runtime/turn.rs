@@ -17,7 +17,7 @@ use crate::{
     accounting::{Call, Plan, Reservation, Shortfall},
     conversation::Message,
     http::memory::Promise,
-    store::{self, Checkpoint, Claim, PushTarget, Step, StoreError},
+    store::{self, Checkpoint, Claim, LEASE, PushTarget, Step, StoreError},
 };
 
 const STORE_WAIT: Duration = Duration::from_secs(60);
@@ -143,6 +143,7 @@ impl Turn {
         let (task_id, claim) = (self.task_id().to_owned(), self.claim.take());
         let is_first = claim.is_some();
         let step = Arc::new(Step { task_id, claim, push: self.push.take(), checkpoint, settled, plan });
+        let mut asked = Instant::now();
         let outcome =
             if is_first { self.runtime.store.advance(step).await } else { self.insist(step).await? };
         if !self.config.bundle.team_budgets.is_empty() {
@@ -154,6 +155,20 @@ impl Turn {
                 if let Some(accepted) = self.accepted.take() {
                     // The caller may have left, which changes nothing.
                     let _ = accepted.send(Ok(()));
+                }
+                // A commit that was confirmed late may be older than the task's adoption by another replica.
+                while self.runtime.store.is_shared() && asked.elapsed() > LEASE / 2 {
+                    asked = Instant::now();
+                    let nothing = Step { task_id: self.task_id().into(), ..Step::default() };
+                    if self.insist(Arc::new(nothing)).await.is_ok_and(|still_ours| still_ours.is_ok()) {
+                        continue;
+                    }
+                    // A call that is reserved must be settled, and a halted turn does that without sending it.
+                    self.live.halt(Halt::Shutdown);
+                    if reservation.is_none() {
+                        return Err(Verdict::halted(Halt::Shutdown).into());
+                    }
+                    break;
                 }
                 Ok(reservation)
             }

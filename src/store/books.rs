@@ -100,7 +100,19 @@ impl Books {
         let daily = std::mem::take(&mut self.daily).into_iter().zip(first..).map(
             |(((day, model, attribution), spend), revision)| {
                 let at_opening = Spend::default();
-                add_daily(db, DailySpend { day, model, attribution, spend, opened_at, at_opening, revision })
+                add_daily(
+                    db,
+                    DailySpend {
+                        day,
+                        model,
+                        attribution,
+                        spend,
+                        opened_at,
+                        at_opening,
+                        revision_at_opening: 0,
+                        revision,
+                    },
+                )
             },
         );
         let rollups = self.rollups.iter().map(|(key, spend)| add_rollup(db, key, spend));
@@ -148,6 +160,10 @@ pub(super) async fn statement(db: &Database, heard: impl Fn(&str) -> Option<u64>
         charged: own.settled(),
         revision: row.integer(6)? as u64,
         tabs,
+        working_tasks: db
+            .only_row("SELECT count(*) FROM tasks WHERE owner IS NOT NULL", &[])
+            .await?
+            .integer(0)? as u64,
         has_more_daily: daily.iter().map(Row::bytes).sum::<usize>() >= DAILY_BYTES_MAX,
         daily: daily.iter().map(|row| row.json(0)).collect::<Result<_>>()?,
     })
@@ -175,7 +191,10 @@ async fn add_daily(db: &Database, mut entry: DailySpend) -> Result<()> {
         db.documents::<DailySpend>("SELECT entry FROM daily WHERE id = ?1", &[text(&id)]).await?.pop();
     if let Some(known) = known {
         entry.spend.add(&known.spend);
-        entry.at_opening = if known.opened_at == entry.opened_at { known.at_opening } else { known.spend };
+        (entry.at_opening, entry.revision_at_opening) = match known.opened_at == entry.opened_at {
+            true => (known.at_opening, known.revision_at_opening),
+            false => (known.spend, known.revision),
+        };
     }
     let upsert = "INSERT INTO daily (id, revision, entry) VALUES (?1, ?2, ?3)
                   ON CONFLICT (id) DO UPDATE SET revision = ?2, entry = ?3";

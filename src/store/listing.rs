@@ -25,7 +25,7 @@ pub(super) async fn list(
         params.extend([time(*changed), text(id)]);
         conditions += &format!(" AND (changed_us, id) < (?{}, ?{})", params.len() - 1, params.len());
     }
-    params.push(integer(total.min(limit as u64 + 1)));
+    params.push(integer(limit + 1));
     let select = format!(
         "SELECT task FROM tasks WHERE {conditions} ORDER BY changed_us DESC, id DESC LIMIT ?{}",
         params.len()

@@ -90,7 +90,7 @@ pub struct Checkpoint {
 }
 
 /// One step of a task, in this order.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Step {
     pub task_id: String,
     pub claim: Option<Claim>,

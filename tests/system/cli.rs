@@ -140,6 +140,29 @@ async fn files_that_cannot_be_used_say_why() {
             ]),
             "ConfigMap \"a\" does not exist",
         ),
+        (
+            list(&[
+                model(json!({})),
+                agent("a", json!({"deployment": {"resources": {"limits": {"memroy": "1Gi"}}}})),
+            ]),
+            "not a resource",
+        ),
+        (
+            list(&[
+                model(json!({})),
+                agent("a", json!({"deployment": {"tolerations": [{"operator": "Exist"}]}})),
+            ]),
+            "\"Exist\" is not one of",
+        ),
+        (
+            list(&[
+                model(json!({})),
+                agent("a", json!({})),
+                agent("b", json!({"deployment": {"name": "a"}})),
+            ]),
+            "would also be that of",
+        ),
+        (model(json!({})).to_string().replace("\"name\"", "\"lables\":{},\"name\""), "did you mean labels?"),
         ("a: [1\nb: 2".into(), "line 2"),
         ("just words".into(), "needs apiVersion and kind"),
         ("{apiVersion: cardinal.dev/v1alpha1, kind: Agnet, metadata: {name: a}}".into(), "kind: must be"),

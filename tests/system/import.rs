@@ -174,3 +174,37 @@ async fn a_loss_is_named_and_is_an_error_until_it_is_accepted() {
     let unknown = theirs("ModelConfig", "m", json!({"provider": "SAPAICore", "model": "m"})).to_string();
     assert!(!execute(CARDINAL, &["import", "-f", "-", "--accept", "all"], &unknown).await.status.success());
 }
+
+#[tokio::test]
+async fn a_reference_that_kagent_refuses_gives_no_access_to_another_namespace() {
+    let tools = json!([{"type": "Agent", "agent": {"name": "payroll", "namespace": "finance"}}]);
+    let web = theirs("Agent", "web", json!({"declarative": {"systemMessage": "Hi", "tools": tools}}));
+    for (from, is_open) in [(Value::Null, false), (json!("Selector"), false), (json!("All"), true)] {
+        let mut payroll = theirs(
+            "Agent",
+            "payroll",
+            json!({"allowedNamespaces": {"from": from}, "declarative": {"systemMessage": "Hi"}}),
+        );
+        payroll["metadata"]["namespace"] = "finance".into();
+        let output =
+            execute(CARDINAL, &["import", "-n", "web", "-f", "-"], &list(&[web.clone(), payroll])).await;
+        assert_eq!(output.status.success() && stdout(&output).contains("serviceAccounts"), is_open);
+        assert!(stderr(&output).contains("Agent finance/payroll is"));
+    }
+}
+
+#[tokio::test]
+async fn a_charts_output_keeps_its_meaning_and_is_tied_to_no_namespace() {
+    let other = "{apiVersion: v1, kind: Pod, metadata: {name: other, labels: {a: b, a: c}}, mode: 0400, text: \"\\ta\\nb\"}";
+    let selector = "    deployment: {nodeSelector: {role: ''}}\n    stream: true";
+    let input = format!(
+        "{}---\n{other}",
+        SHOP.replace(", namespace: shop", "")
+            .replace("  namespace: shop\n", "")
+            .replace("    stream: true", selector)
+    );
+    let printed = stdout(&execute(CARDINAL, &["import", "-f", "-"], &input).await);
+    for text in ["mode: 256\n", "a: c\n", r#"text: "\ta\nb""#, "http://mail:3100/mcp", "role: \"\""] {
+        assert!(printed.contains(text) && !printed.contains("namespace:"), "{text}\n{printed}");
+    }
+}

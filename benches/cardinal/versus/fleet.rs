@@ -127,7 +127,7 @@ impl Costs {
         // Statuses are still being written.
         until(async || {
             let before = cpu_ms(pid);
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            tokio::time::sleep(std::time::Duration::from_secs(3)).await;
             cpu_ms(pid) - before < 20.0
         })
         .await;
@@ -138,13 +138,23 @@ impl Costs {
 
 pub async fn run(kagent: &Kagent) {
     let (database, dir, client) = (Postgres::on(NODE).await, scratch_dir(), quieten_cluster().await);
-    let [mut ours, mut theirs, mut floor, mut many] = <[Costs; 4]>::default();
+    let [mut ours, mut theirs, mut floor, mut many, mut floor_of_many] = <[Costs; 5]>::default();
     let agents = |count| names(count).map(|name| agent(&name, json!({}))).collect::<Vec<_>>();
     let measure_ours = async |costs: &mut Costs, name: &str, count| {
         let namespace = Namespace::create(name).await;
         namespace.apply(&[namespace.model(json!({}))]).await;
         let controller = start_controller(dir.path(), &namespace).await;
         costs.add(&client, &namespace, count, agents(count), Some(controller)).await;
+    };
+    let measure_floor = async |costs: &mut Costs, name: &str, count| {
+        let namespace = Namespace::create(name).await;
+        let mut objects = [agents(count), vec![namespace.model(json!({}))]].concat();
+        let compiled =
+            execute(CARDINAL, &["compile", "-n", name, "-o", "json", "-f", "-"], &list(&objects)).await;
+        objects.append(
+            serde_json::from_str::<Value>(&stdout(&compiled)).unwrap()["items"].as_array_mut().unwrap(),
+        );
+        costs.add(&client, &namespace, count, objects, None).await;
     };
     for round in 0..ROUNDS {
         measure_ours(&mut ours, &format!("ours-{round}"), 1000).await;
@@ -155,17 +165,10 @@ pub async fn run(kagent: &Kagent) {
             theirs.add(&client, &namespace, 1000, agents, Some(controller)).await;
         }
 
-        let namespace = Namespace::create(&format!("floor-{round}")).await;
-        let mut objects = [agents(1000), vec![namespace.model(json!({}))]].concat();
-        let compiled =
-            execute(CARDINAL, &["compile", "-n", &namespace.name, "-o", "json", "-f", "-"], &list(&objects))
-                .await;
-        objects.append(
-            serde_json::from_str::<Value>(&stdout(&compiled)).unwrap()["items"].as_array_mut().unwrap(),
-        );
-        floor.add(&client, &namespace, 1000, objects, None).await;
+        measure_floor(&mut floor, &format!("floor-{round}"), 1000).await;
     }
     measure_ours(&mut many, "many", 5000).await;
+    measure_floor(&mut floor_of_many, "floor-of-many", 5000).await;
 
     table(&["1,000 Agents applied", "Cardinal", "kagent", "kagent ÷ Cardinal", "A plain parallel client"]);
     let titles =
@@ -177,4 +180,9 @@ pub async fn run(kagent: &Kagent) {
     for ((title, many), few) in titles.iter().zip(&many.0).zip(&ours.0) {
         println!("| {title} | {} | {} |", spread(many), ratio(many, few));
     }
+    println!(
+        "| The plain client's seconds | {} | {} |",
+        spread(&floor_of_many.0[0]),
+        ratio(&floor_of_many.0[0], &floor.0[0])
+    );
 }

@@ -493,6 +493,9 @@ spec:
                   - type
                   type: object
                 type: array
+              id:
+                description: The UID of the Budget that the accounts are of.
+                type: string
               observedGeneration:
                 description: >-
                   The generation that the conditions describe; -1 until the controller has seen

@@ -18,7 +18,7 @@ use crate::a2a::{Task, TaskState};
 const PAGE_SIZE_MAX: usize = 100;
 
 #[derive(clap::Args)]
-#[command(args_conflicts_with_subcommands = true)]
+#[command(subcommand_precedence_over_arg = true)]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::describe;
 use crate::{
     a2a::{
-        Task, budget,
+        Role, Task, budget,
         extensions::{self, Delegation},
     },
     accounting::Spend,
@@ -33,7 +33,9 @@ pub async fn grow(agent: &str, task: Task, cluster: Option<&Cluster>) -> Branch 
 }
 
 async fn branch(agent: String, task: Task, cluster: Option<&Cluster>, depth: usize) -> Branch {
-    let parts = task.history.iter().flat_map(|message| &message.parts);
+    // A caller could write the same metadata.
+    let parts =
+        task.history.iter().filter(|message| message.role == Role::Agent).flat_map(|message| &message.parts);
     let delegations =
         parts.filter_map(|part| Delegation::deserialize(part.metadata.get(extensions::DELEGATION)?).ok());
     let child = async |Delegation { agent, namespace, task_id, incurred }| {

@@ -10,6 +10,17 @@ use crate::compile::prompt::INCLUDE;
 
 const DEFAULT_MODEL_CONFIG: &str = "default-model-config";
 const DEPLOYMENT: &str = "spec.declarative.deployment";
+const KAGENTS_VARIABLES: [&str; 9] = [
+    "KAGENT_",
+    "STS_",
+    "OTEL_",
+    "OPENAI_",
+    "AZURE_OPENAI_",
+    "ANTHROPIC_",
+    "OLLAMA_",
+    "GEMINI_",
+    "GOOGLE_API_KEY",
+];
 
 pub(super) fn spec(source: &mut Source, inventory: &mut Inventory) -> Value {
     source.take("spec.type");
@@ -75,7 +86,7 @@ fn prompt(source: &mut Source, description: &str) -> (Option<String>, Vec<Value>
         let mut unknown = Vec::new();
         let expand = |action: &Captures| match &action[1] {
             ".AgentName" => source.name.clone(),
-            ".AgentNamespace" => source.namespace.clone(),
+            ".AgentNamespace" if !source.namespace.is_empty() => source.namespace.clone(),
             ".Description" => description.into(),
             other => {
                 unknown.extend((!INCLUDE.is_match(&action[0])).then(|| other.to_owned()));
@@ -84,11 +95,11 @@ fn prompt(source: &mut Source, description: &str) -> (Option<String>, Vec<Value>
         };
         *template = ACTION.replace_all(template, expand).into_owned();
         for action in unknown {
-            source.remark(
-                Weight::Loss,
-                field,
-                format!("only include is run, so {{{{{action:.60}}}}} would reach the model as it is"),
-            );
+            let why = match &*action {
+                ".AgentNamespace" => "the namespace is unknown; pass -n".into(),
+                _ => format!("only include is run, so {{{{{action:.60}}}}} would reach the model as it is"),
+            };
+            source.remark(Weight::Loss, field, why);
         }
     }
     (message, sources)
@@ -131,7 +142,11 @@ fn deployment(source: &mut Source, suffix: &str) -> Value {
     for variable in source.items(&field("env")) {
         if source.peek(&format!("{variable}.valueFrom")).is_null() {
             let [name, value] = ["name", "value"].map(|part| source.take_text(&format!("{variable}.{part}")));
-            variables.push(json!({"name": name, "value": value.unwrap_or_default()}));
+            match name.filter(|name| !KAGENTS_VARIABLES.iter().any(|prefix| name.starts_with(prefix))) {
+                Some(name) => variables.push(json!({"name": name, "value": value.unwrap_or_default()})),
+                None => source
+                    .lose(&variable, "it is a setting of kagent's runtime, which Cardinal does not read"),
+            }
         } else {
             source.lose(&variable, "a variable can only have a plain value");
         }

@@ -22,7 +22,7 @@ const TRACKING_ANNOTATIONS: [&str; 3] =
     ["kubectl.kubernetes.io/last-applied-configuration", "argocd.argoproj.io/tracking-id", "meta.helm.sh/"];
 
 pub struct ImportSettings {
-    /// Of the objects that name none.
+    /// Of the objects that name none. It may be empty.
     pub namespace: String,
     /// Added to the names of the Deployment, Service and ServiceAccount, as kagent's have the Agent's.
     pub suffix: String,

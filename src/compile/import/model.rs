@@ -109,6 +109,22 @@ pub(super) fn spec(source: &mut Source, inventory: &Inventory) -> Value {
     if spec.get("maxTokens").is_none() {
         source.remark(Weight::Note, "spec", "it sets no output limit, and maxTokens defaults to 8192");
     }
+    if !source.take(&field("tokenExchange")).is_null() {
+        source.remark(
+            Weight::Fault,
+            &field("tokenExchange"),
+            "there is no such exchange, and its Secret is not an API key",
+        );
+    }
+    let caveat = match *ours {
+        "Anthropic" => "prompts are now cached, and writing the cache costs extra; see promptCaching",
+        "AzureOpenAI" => "model is now the deployment's name, which the chart's prices must use",
+        "VertexAI" => "Cardinal sends the sampling settings and output limit, some of which kagent ignores",
+        _ => "",
+    };
+    if !caveat.is_empty() {
+        source.remark(Weight::Note, "spec.provider", caveat);
+    }
     add_credentials(&mut spec, source, inventory);
     spec
 }

@@ -42,6 +42,7 @@ const HARMLESS: [(&str, &str); 16] = [
 ];
 
 pub(super) struct Source {
+    /// Empty if neither the object nor the user has named one.
     pub namespace: String,
     pub name: String,
     rest: Value,
@@ -85,7 +86,10 @@ impl Source {
         self.rest
             .pointer_mut(&pointer(field))
             .map(Value::take)
-            .filter(|value| !is_blank(value))
+            .filter(|value| {
+                !is_blank(value)
+                    || value.as_object().is_some_and(|fields| fields.values().any(Value::is_string))
+            })
             .unwrap_or_default()
     }
 
@@ -124,7 +128,7 @@ impl Source {
         let mut remark = Remark { weight: Weight::Loss, field, text: "Cardinal has no such setting".into() };
         let general = remark.general_field();
         let was_opened = |fields: &serde_json::Map<_, _>| {
-            general == "spec"
+            ["spec", "spec.declarative.context"].contains(&&*general)
                 || fields.values().any(Value::is_null)
                 || HARMLESS.iter().any(|(known, _)| known.starts_with(&format!("{general}.")))
                 || general.matches('.').count() == 1 && general != "spec.skills" && general != "spec.sandbox"
@@ -132,7 +136,7 @@ impl Source {
         match (value, HARMLESS.iter().find(|(known, _)| *known == general)) {
             (Value::Null | Value::Bool(false), _) => {}
             // An empty object may switch a feature on.
-            (Value::Object(fields), None) if fields.is_empty() && general.ends_with(".memory") => {
+            (Value::Object(_), None) if general.ends_with(".memory") || general.ends_with(".compaction") => {
                 self.remarks.push(remark)
             }
             (_, Some((_, why))) if !is_blank(value) => {

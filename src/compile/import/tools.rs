@@ -47,8 +47,8 @@ pub(super) fn authorities(source: &mut Source) -> Value {
 fn headers(source: &mut Source, list: &str, inventory: &Inventory) -> Value {
     let mut headers = Vec::new();
     for field in source.items(list) {
-        let mut header = source.take(&field);
-        let (name, from) = (header["name"].take(), header["valueFrom"].take());
+        let header = source.take(&field);
+        let (name, from) = (&header["name"], &header["valueFrom"]);
         let in_config_map = || {
             inventory.find("ConfigMap", &source.namespace, text(&from["name"]))?["data"]
                 .get(text(&from["key"]))
@@ -86,23 +86,40 @@ pub(super) fn reference(
         .map(|part| source.take_text(&format!("{field}.{side}.{part}")));
     let (name, namespace) = (name.unwrap_or_default(), namespace.unwrap_or(source.namespace.clone()));
     let own_headers = format!("{field}.headersFrom");
+    let kind = kind.unwrap_or(if side == "agent" { "Agent" } else { "MCPServer" }.into());
+    if namespace != source.namespace {
+        check_is_shared(
+            source,
+            field,
+            inventory.find(&kind, &namespace, &name),
+            &format!("{kind} {namespace}/{name}"),
+        );
+    }
     if side == "mcpServer" {
         let [tools, approvals] =
             ["toolNames", "requireApproval"].map(|part| source.take(&format!("{field}.mcpServer.{part}")));
-        let name =
-            server_name(source, field, kind.as_deref().unwrap_or("MCPServer"), &namespace, &name, inventory)?;
+        let name = server_name(source, field, &kind, &namespace, &name, inventory)?;
         let headers = headers(source, &own_headers, inventory);
         return Some(
             json!({"server": {"name": name, "toolNames": tools, "requireApproval": approvals, "headers": headers}}),
         );
     }
 
+    if kind != "Agent" {
+        source.remark(
+            Weight::Loss,
+            field,
+            format!("a {kind} is not imported, so this would name an Agent; give it a url"),
+        );
+    }
     let theirs = format!("{namespace}__NS__{name}").replace('-', "_");
     source.remark(Weight::Note, field, format!("the tool is now called {name}, and not {theirs}"));
     let child = inventory.find("Agent", &namespace, &name);
     if let Some(child) = child.filter(|child| child["spec"]["type"] == "BYO") {
-        let (url, headers) =
-            (format!("http://{name}.{namespace}:{AGENT_PORT}"), headers(source, &own_headers, inventory));
+        let (url, headers) = (
+            format!("http://{}:{AGENT_PORT}", host(&name, &namespace)),
+            headers(source, &own_headers, inventory),
+        );
         let description = Some(text(&child["spec"]["description"])).filter(|text| !text.is_empty());
         return Some(
             json!({"agent": {"name": name, "url": url, "description": description, "headers": headers}}),
@@ -124,6 +141,25 @@ pub(super) fn reference(
     );
     callers.extend((!callers.contains(&caller)).then_some(caller));
     Some(json!({"agent": {"name": name, "namespace": namespace}}))
+}
+
+fn host(service: &str, namespace: &str) -> String {
+    if namespace.is_empty() { service.into() } else { format!("{service}.{namespace}") }
+}
+
+/// Importing a reference to another namespace gives access to an Agent, or copies a server's headers. That
+/// must not happen for one that kagent refuses.
+fn check_is_shared(source: &mut Source, field: &str, target: Option<&Value>, title: &str) {
+    let (weight, why) = match target.map(|target| text(&target["spec"]["allowedNamespaces"]["from"])) {
+        _ if source.namespace.is_empty() => (Weight::Fault, "may be in another namespace; pass -n"),
+        None => return,
+        Some("All") => (Weight::Note, "is open to all namespaces, so this Agent is given the use of it"),
+        Some("Selector") => {
+            (Weight::Loss, "is open to some namespaces, and this Agent would get the use of it unchecked")
+        }
+        Some(_) => (Weight::Fault, "is not open to other namespaces, so kagent refuses this reference too"),
+    };
+    source.remark(weight, field, format!("{title} {why}"));
 }
 
 /// The ToolServer that stands for what the reference names, which is made if there is none.
@@ -157,13 +193,14 @@ fn server_name(
                 source.remark(Weight::Loss, field, why);
             }
             let timeout = found.map(|server| duration(server["spec"]["timeout"].clone()));
-            json!({"url": format!("http://{name}.{namespace}:{}/mcp", port.unwrap_or(MCP_SERVER_PORT)), "timeout": timeout})
+            json!({"url": format!("http://{}:{}/mcp", host(name, namespace), port.unwrap_or(MCP_SERVER_PORT)), "timeout": timeout})
         }
         ("Service", Some(service)) if let Some(url) = service_url(service, namespace) => {
             if service["metadata"]["annotations"]["kagent.dev/mcp-service-protocol"] == "SSE" {
                 source.remark(Weight::Loss, field, NO_SSE);
             }
-            json!({"url": url})
+            // As long as kagent waits.
+            json!({"url": url, "timeout": "30m"})
         }
         _ => {
             source.lose(
@@ -175,7 +212,11 @@ fn server_name(
     };
     let stem = if kind == "RemoteMCPServer" { "remote".into() } else { kind.to_lowercase() };
     let name = if is_local { format!("{stem}-{name}") } else { format!("{stem}-{namespace}-{name}") };
-    let server = resource("ToolServer", json!({"name": name, "namespace": source.namespace}), spec);
+    let server = resource(
+        "ToolServer",
+        json!({"name": name, "namespace": Some(&source.namespace).filter(|it| !it.is_empty())}),
+        spec,
+    );
     inventory.extra_servers.insert((source.namespace.clone(), name.clone()), server);
     Some(name)
 }
@@ -192,5 +233,5 @@ fn service_url(service: &Value, namespace: &str) -> Option<String> {
     };
     let (port, path) =
         (annotation("port").map(String::from).or_else(listed)?, annotation("path").unwrap_or("/mcp"));
-    Some(format!("http://{}.{namespace}:{port}{path}", text(&service["metadata"]["name"])))
+    Some(format!("http://{}:{port}{path}", host(text(&service["metadata"]["name"]), namespace)))
 }

@@ -27,6 +27,8 @@ pub(super) struct Sighting {
     pub is_reachable: bool,
     pub is_ephemeral: bool,
     pub has_stopped: bool,
+    /// Whether no pod of the agent is staying.
+    pub is_stopping: bool,
     pub demand: Demand,
     pub smallest_call: Charge,
 }
@@ -159,6 +161,7 @@ fn claimant(account: &Account, seen: Option<&Sighting>, pot: Pot, is_current: bo
             None => Presence::Absent,
         },
         is_ephemeral: seen.is_some_and(|seen| seen.is_ephemeral),
+        is_stopping: seen.is_some_and(|seen| seen.is_stopping),
         stake,
         spent,
         held,

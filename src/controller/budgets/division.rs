@@ -19,6 +19,8 @@ pub(super) enum Presence {
 pub(super) struct Claimant {
     pub presence: Presence,
     pub is_ephemeral: bool,
+    /// It may be gone before it could give a share back.
+    pub is_stopping: bool,
     pub stake: Stake,
     pub spent: Amount,
     pub held: Amount,
@@ -95,7 +97,11 @@ fn targets(left: Amount, claimants: &[Claimant]) -> (Vec<Amount>, Option<usize>)
     let ample = |claimant: &Claimant| {
         let part = if claimant.is_ephemeral { EPHEMERAL_STANDING_PART } else { STANDING_PART };
         let want = claimant.want();
-        if claimant.is_member() { left.fraction(1, part * members).plus(want).plus(want) } else { zero }
+        match claimant.presence {
+            Presence::Member if claimant.is_stopping => want,
+            Presence::Member => left.fraction(1, part * members).plus(want).plus(want),
+            _ => zero,
+        }
     };
     let mut targets: Vec<Amount> = claimants.iter().map(ample).collect();
     if targets.iter().copied().sum::<Amount>() <= left {

@@ -79,7 +79,10 @@ pub(super) fn retry(budget: Arc<GuardedBudget>, error: &kube::Error, _: Arc<Cont
 async fn pass(context: &Context, budget: &Budget, notes: &mut Notes) -> kube::Result<Duration> {
     let (namespace, old) =
         (budget.namespace().unwrap_or_default(), budget.status.clone().unwrap_or_default());
-    let (mut new, now) = (old.clone(), Timestamp::now());
+    // A status that came back with a backup is of another id, under which stores have no tabs.
+    let own = Some(old.clone()).filter(|status| status.id == Some(budget.id()));
+    let (mut new, now) =
+        (BudgetStatus { id: Some(budget.id()), ..own.unwrap_or_default() }, Timestamp::now());
     let as_of = Some((budget.metadata.generation, utc_day(now), context.uncharged_spend(&namespace)));
     if notes.carried_as_of != as_of {
         let this_month = ListParams::default().labels(&format!("{MONTH_LABEL}={}", month_of(utc_day(now))));
@@ -87,7 +90,7 @@ async fn pass(context: &Context, budget: &Budget, notes: &mut Notes) -> kube::Re
             Api::<UsageRecord>::namespaced(context.client.clone(), &namespace).list(&this_month).await?;
         let found = standing::carried(budget, &records.items, now);
         // It never falls, so narrowing the selector gives nothing back.
-        new.carried.add(&found.beyond(&old.carried));
+        new.carried.add(&found.beyond(&new.carried));
     }
     let Some((members, sightings)) = survey(context, budget, &notes.deaf) else { return Ok(RESEND_INTERVAL) };
     accounts::balance(&mut new, &budget.caps(), &sightings, now);
@@ -154,9 +157,11 @@ fn survey(context: &Context, budget: &Budget, deaf: &HashSet<String>) -> Option<
     agents.sort_by_key(|agent| &agent.metadata.name);
     for agent in agents {
         let (key, is_selected) = (Key::of(agent), budget.selects(agent.labels()));
-        let voices = context.scraper.voices(&key);
+        let (voices, pods) = (context.scraper.voices(&key), context.watches.pods.of(&key));
+        let is_stopping = agent.metadata.deletion_timestamp.is_some()
+            || agent.replicas() == 0
+            || pods.iter().all(|pod| pod.is_leaving);
         if is_selected {
-            let pods = context.watches.pods.of(&key);
             let mut serving =
                 pods.iter().filter(|pod| pod.is_ready && pod.has_replica_set && !pod.is_leaving);
             if context.is_starting() && serving.clone().any(|pod| !voices.contains_key(&pod.uid)) {
@@ -185,6 +190,7 @@ fn survey(context: &Context, budget: &Budget, deaf: &HashSet<String>) -> Option<
                 continue;
             };
             let sighting = by_store.entry(store_id).or_default();
+            sighting.is_stopping = is_stopping;
             if *revision >= sighting.revision {
                 (sighting.revision, sighting.tab) = (*revision, tabs.get(&id).cloned().unwrap_or_default());
                 (sighting.agent, sighting.store) = (key.name.clone(), store_id.clone());

@@ -27,6 +27,8 @@ pub struct PostgresSettings {
     /// Called for each connection, as passwords are rotated.
     pub secrets: Box<dyn Fn() -> std::result::Result<PostgresSecrets, Problem> + Send>,
     pub schema: String,
+    /// As `NAMESPACE/NAME`.
+    pub agent: String,
     /// A folder whose SQLite store, if it has one, moves into the schema.
     pub adopted: Option<PathBuf>,
 }
@@ -101,6 +103,18 @@ impl PostgresSettings {
             Some(_) => Format::read(db).await?,
         };
         format.check()?;
-        if format.is_behind() { format.migrate(db).await } else { Ok(()) }
+        if format.is_behind() {
+            format.migrate(db).await?;
+        }
+        match db.row("SELECT agent FROM tenant", &[]).await? {
+            None => {
+                db.execute("INSERT INTO tenant (agent) VALUES (?1)", &[text(&self.agent)]).await.map(drop)
+            }
+            Some(row) if row.text(0)? == self.agent => Ok(()),
+            Some(row) => Err(failed(format!(
+                "schema {schema} holds the books of Agent {}, which would be billed twice; set another storage.postgres.schema",
+                row.text(0)?
+            ))),
+        }
     }
 }

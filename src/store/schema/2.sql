@@ -40,3 +40,6 @@ CREATE TABLE tallies (
     PRIMARY KEY (caller, state)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX tasks_by_state ON tasks (state, changed_us, id) WHERE state != 'TASK_STATE_COMPLETED';
+
+-- On PostgreSQL, the Agent whose schema it is.
+CREATE TABLE tenant (agent TEXT NOT NULL) STRICT;

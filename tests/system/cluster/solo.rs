@@ -26,12 +26,16 @@ fn count(list: &Value, holds: impl Fn(&Value) -> bool) -> usize {
 #[ignore = "needs the cluster; `make test` runs it"]
 async fn a_namespaced_release_fails_over_stages_its_images_and_lets_go_when_removed() {
     let namespace = Namespace::create("solo").await;
-    let values = "--set scope.namespaced=true,crds.enabled=false,controller.replicas=2,rollout.atOnce=2";
+    let values = "--set scope.namespaced=true,crds.enabled=false,controller.replicas=2,rollout.atOnce=2,agentDefaults.storage.volume.size=512Mi";
     assert!(!helm(&format!("template cardinal charts/cardinal {values}")).await.contains("Cluster"));
     helm(&format!("install cardinal charts/cardinal --wait {values}")).await;
     let agents = (0..AGENTS).map(|number| agent(&format!("agent-{number}"), json!({})));
     namespace.apply(&agents.chain([namespace.model(json!({}))]).collect::<Vec<_>>()).await;
     namespace.kubectl("wait --for=condition=Ready agents --all --timeout=150s").await;
+    assert_eq!(
+        namespace.get("pvc/cardinal-agent-0").await["spec"]["resources"]["requests"]["storage"],
+        "512Mi"
+    );
 
     let leader = namespace.get("lease/cardinal-controller").await["spec"]["holderIdentity"].take();
     let frozen = namespace.get(&format!("pod/{}", leader.as_str().unwrap())).await;

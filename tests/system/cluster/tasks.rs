@@ -49,7 +49,7 @@ async fn tasks_are_listed_shown_drawn_and_canceled() {
         ["lead 550 0.55", "└─ aide 330 0.33", "└─ intern 110 0.11"],
         "{tree}"
     );
-    let shown = run(&format!("tasks show agent/lead {id}")).await;
+    let shown = run(&format!("tasks --context local show agent/lead {id}")).await;
     assert!(["> Why?", "-> aide", "Hello, world."].iter().all(|it| shown.contains(it)), "{shown}");
     assert_eq!([run("tasks").await.lines().count(), run("tasks -l rank=top").await.lines().count()], [4, 2]);
     assert_eq!(try_run("chat intern Hi --budget 5").await.status.code(), Some(1));

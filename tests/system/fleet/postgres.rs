@@ -93,6 +93,16 @@ async fn another_teams_role_reaches_no_row_and_cannot_lay_a_trap() {
     rival.batch_execute(&format!("DROP SCHEMA {SCHEMA}")).await.unwrap();
     first_answer(&client).await;
 
+    let mut storage = storage();
+    storage["postgres"]["schema"] = SCHEMA.into();
+    let objects = [
+        fleet.provider.model(Api::OpenAI, json!({})),
+        agent("renamed", json!({"storage": storage, "access": {"anonymous": true}})),
+    ];
+    fleet.pod.mount_bundle(&objects).await;
+    let mut renamed = fleet.pod.spawn("1");
+    refused_for(&Client::new(&renamed.url().await), "holds the books of Agent default/helper").await;
+
     let tables = fleet
         .database
         .sql(&format!("SELECT string_agg(tablename, ' ') FROM pg_tables WHERE schemaname = '{SCHEMA}'"))

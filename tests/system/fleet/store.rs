@@ -49,7 +49,13 @@ suite![
 
 fn postgres(url: String) -> Store {
     let secrets = Box::new(move || Ok(PostgresSecrets { url: url.clone().into(), authorities: None }));
-    Store::postgres(PostgresSettings { secrets, schema: "suite".into(), adopted: None }).unwrap()
+    Store::postgres(PostgresSettings {
+        secrets,
+        schema: "suite".into(),
+        agent: "default/helper".into(),
+        adopted: None,
+    })
+    .unwrap()
 }
 
 fn at(second: i64) -> Timestamp {
