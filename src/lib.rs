@@ -11,6 +11,7 @@ pub mod compile;
 pub mod controller;
 pub mod conversation;
 pub mod http;
+mod memory;
 pub mod model;
 pub mod runtime;
 pub mod server;

@@ -95,7 +95,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     }
 
     eprintln!("Ctrl-C cancels an answer, and Ctrl-D leaves.");
-    while let Some(line) = chat.prompt.line("> ").await? {
+    while let Some(line) = chat.prompt.question().await? {
         if ["exit", "quit", "/exit", "/quit"].contains(&line.trim()) {
             break;
         }

@@ -41,7 +41,11 @@ impl Connection {
             return Ok(Self { url: target.trim_end_matches(CARD_PATH).into(), identity: None });
         }
         let cluster = args.connect().await.context("to talk to `cardinal run`, pass its URL")?;
-        Self::to(&cluster, &cluster.agent(&cluster.namespace, target).await?, account).await
+        let agent = cluster.agent(&cluster.namespace, target).await?;
+        let connection = Self::to(&cluster, &agent, account).await?;
+        trouble(&agent)
+            .inspect(|why| eprintln!("warning: the Agent is not Ready: {}", super::printable(why)));
+        Ok(connection)
     }
 
     /// As `account`, which is `[NAMESPACE/]NAME`, or else as the agent's administrator.
@@ -144,14 +148,10 @@ async fn ready_pod(pods: &Api<Pod>, agent: &Agent) -> anyhow::Result<String> {
     if let Some(pod) = found.into_iter().find(is_ready) {
         return Ok(pod.name_any());
     }
-    let ready = agent
-        .status
-        .iter()
-        .flat_map(|status| &status.conditions)
-        .find(|it| it.type_ == "Ready" && it.status != "True");
-    bail!(
-        "Agent \"{}\" has no ready pod: {}",
-        agent.name_any(),
-        ready.map_or("try again soon", |it| &it.message)
-    )
+    bail!("Agent \"{}\" has no ready pod: {}", agent.name_any(), trouble(agent).unwrap_or("try again soon"))
+}
+
+fn trouble(agent: &Agent) -> Option<&str> {
+    let conditions = &agent.status.as_ref()?.conditions;
+    Some(&conditions.iter().find(|it| it.type_ == "Ready" && it.status != "True")?.message)
 }

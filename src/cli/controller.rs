@@ -28,7 +28,7 @@ use super::{
 use crate::{
     compile::Installation,
     controller::{self, Election, Metrics, Scope, Settings},
-    http::memory,
+    memory,
     telemetry::metrics::CONTENT_TYPE,
 };
 

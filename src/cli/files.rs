@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use kube::ResourceExt;
 
 use super::{cluster::ClusterArgs, printable};
 use crate::{
@@ -88,6 +89,12 @@ pub fn bundles(
     for agent in &manifests.agents {
         let Compiled { bundle, broken } = compile::bundle(agent, manifests, installation, None);
         bundles.extend(bundle);
+        if compile::has_idle_include(agent) {
+            eprintln!(
+                "warning: Agent {} has no promptSources, so its prompt includes nothing",
+                agent.name_any()
+            );
+        }
         for broken in broken {
             match (broken.reason, is_whole) {
                 ("AgentNotFound", false) => {

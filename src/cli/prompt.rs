@@ -21,8 +21,21 @@ impl Prompt {
         Ok(Self(std::io::stdin().is_terminal().then(|| DefaultEditor::with_config(config)).transpose()?))
     }
 
+    /// `None` at the end of input. Ctrl-C drops what has been typed.
+    pub async fn question(&mut self) -> anyhow::Result<Option<String>> {
+        self.read("> ", Some(String::new())).await
+    }
+
     /// `None` at the end of input, or on Ctrl-C.
-    pub async fn line(&mut self, prompt: &'static str) -> anyhow::Result<Option<String>> {
+    async fn line(&mut self, prompt: &'static str) -> anyhow::Result<Option<String>> {
+        self.read(prompt, None).await
+    }
+
+    async fn read(
+        &mut self,
+        prompt: &'static str,
+        if_interrupted: Option<String>,
+    ) -> anyhow::Result<Option<String>> {
         let mut editor = self.0.take();
         // The port-forward needs this thread meanwhile.
         let read = tokio::task::spawn_blocking(move || {
@@ -35,7 +48,8 @@ impl Prompt {
         let line;
         (self.0, line) = read.await?;
         match line {
-            Err(ReadlineError::Eof | ReadlineError::Interrupted) => Ok(None),
+            Err(ReadlineError::Eof) => Ok(None),
+            Err(ReadlineError::Interrupted) => Ok(if_interrupted),
             line => Ok(Some(line?)),
         }
     }

@@ -42,8 +42,10 @@ pub fn objects(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<(Po
         }
     }
     let mut objects = Vec::new();
-    for (index, document) in
-        parse::<Value>(text, duplicate_keys).map_err(|error| error.to_string())?.into_iter().enumerate()
+    for (index, document) in parse::<Value>(text, duplicate_keys)
+        .map_err(|error| error.to_string().replace(", set DuplicateKeyPolicy in Options if acceptable", ""))?
+        .into_iter()
+        .enumerate()
     {
         add(&mut objects, vec![index], document);
     }

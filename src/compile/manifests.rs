@@ -125,7 +125,9 @@ impl Manifests {
             return self.refuse(&place, "", "not a Kubernetes object: it needs apiVersion and kind");
         };
         let is_core = api_version == "v1" && ["Secret", "ConfigMap"].contains(&&*kind);
-        if !is_core && api_version.split('/').next() != Some(GROUP) {
+        let group = api_version.split('/').next().unwrap_or_default();
+        let is_slip = KINDS.contains(&&*kind) && (nearest(group, [GROUP]).is_some() || !group.contains('.'));
+        if !is_core && group != GROUP && !is_slip {
             return;
         }
 

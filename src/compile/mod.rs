@@ -9,21 +9,22 @@ mod import;
 mod manifests;
 mod pod;
 mod prompt;
+mod references;
 mod signing;
 mod validate;
 mod workload;
 
 use std::collections::BTreeMap;
 
-pub use bundle::{Broken, Catalog, Compiled, bundle, keep_standby};
-
+pub use bundle::{Compiled, bundle, keep_standby};
 pub use card::card_at;
 pub use children::{Child, ChildKind, Transition, bundle_name, children, claim_name, selector};
 pub use defaults::AgentDefaults;
 pub use documents::{Outline, objects};
 pub use import::{ImportSettings, Imported, Weight, import};
 pub use manifests::{ManifestError, Manifests};
-pub use prompt::Fragments;
+pub use prompt::{Fragments, has_idle_include};
+pub use references::{Broken, Catalog};
 pub use signing::CardKey;
 pub use validate::json_schema;
 

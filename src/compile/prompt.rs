@@ -19,6 +19,11 @@ pub(super) static INCLUDE: LazyLock<Regex> = LazyLock::new(|| {
 /// A ConfigMap's data.
 pub type Fragments = BTreeMap<String, String>;
 
+/// Whether the prompt has an `include` that will reach the model as it is.
+pub fn has_idle_include(agent: &Agent) -> bool {
+    agent.spec.prompt_sources.is_empty() && INCLUDE.is_match(&agent.spec.system_message)
+}
+
 pub(super) fn system_message(agent: &Agent, catalog: &impl Catalog) -> Result<String, Broken> {
     let (template, sources) = (&agent.spec.system_message, &agent.spec.prompt_sources);
     if sources.is_empty() {

@@ -124,6 +124,9 @@ fn describe(error: ValidationError, schema: &Value) -> Vec<Violation> {
                 .map(|field| at(field, format!("unknown field{}", hint(field).unwrap_or_default())))
                 .collect()
         }
+        ValidationErrorKind::Enum { options } => {
+            vec![at("", format!("{:.80} is not one of {options}", error.instance().to_string()))]
+        }
         ValidationErrorKind::Required { property } => {
             vec![at(property.as_str().unwrap_or_default(), "required field is missing".into())]
         }

@@ -14,10 +14,8 @@ use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::Response;
 use sse_stream::{Sse, SseByteStream};
 
-use super::{
-    memory::{self, Need},
-    root_cause,
-};
+use super::root_cause;
+use crate::memory::{self, Need};
 
 const BODY_END_WAIT: Duration = Duration::from_millis(20);
 /// When memory is short, it is the replies longer than this that are cut off.

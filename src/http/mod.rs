@@ -2,7 +2,6 @@
 
 mod credentials;
 mod events;
-pub mod memory;
 pub mod retry;
 
 use std::time::Duration;

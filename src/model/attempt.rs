@@ -13,7 +13,8 @@ use super::{
 use crate::{
     accounting::{Bill, Reported},
     conversation::{PieceKind, Replay},
-    http::{self, EventError, Events, Framing, UNWEIGHED_BYTES, memory::Need},
+    http::{self, EventError, Events, Framing, UNWEIGHED_BYTES},
+    memory::Need,
 };
 
 const EVENT_BYTES_MAX: usize = 4 << 20;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::Runtime;
-use crate::{a2a::extensions::Reason, http::memory, telemetry::metrics::Exposition};
+use crate::{a2a::extensions::Reason, memory, telemetry::metrics::Exposition};
 
 const BOUNDS_SECONDS: [f64; 11] = [0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 900.0];
 

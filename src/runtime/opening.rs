@@ -19,7 +19,7 @@ use crate::{
     accounting::Outcome,
     bundle::fingerprint,
     conversation,
-    http::memory::{Need, SMALL_BYTES},
+    memory::{Need, SMALL_BYTES},
     store::{self, Claim, Saved, StoredTask},
 };
 

@@ -16,7 +16,7 @@ use crate::{
     a2a::{Error, ErrorKind},
     accounting::{Call, Plan, Reservation, Shortfall},
     conversation::Message,
-    http::memory::Promise,
+    memory::Promise,
     store::{self, Checkpoint, Claim, LEASE, PushTarget, Step, StoreError},
 };
 

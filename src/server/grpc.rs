@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     a2a::{self, Error, Event},
-    http::memory::protobuf_weight,
+    memory::protobuf_weight,
     runtime::Caller,
 };
 

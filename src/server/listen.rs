@@ -10,7 +10,7 @@ use hyper_util::{
 use tokio::net::TcpListener;
 
 use super::{Server, responses::KEEP_ALIVE_INTERVAL, routes};
-use crate::http::memory::Need;
+use crate::memory::Need;
 
 /// Also how long an unused connection stays open, so it exceeds clients' and proxies' own limits.
 const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(120);

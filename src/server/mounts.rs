@@ -11,7 +11,8 @@ use anyhow::Context;
 use crate::{
     api::SecretKeyRef,
     bundle::{Bundle, Problem, ProblemKind, fingerprint},
-    http::{SecretKeys, Secrets, memory},
+    http::{SecretKeys, Secrets},
+    memory,
     runtime::{Config, Runtime},
     store::PostgresSecrets,
 };

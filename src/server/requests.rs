@@ -12,7 +12,7 @@ use futures::TryStreamExt;
 
 use crate::{
     a2a::{self, Error, ErrorKind, Version, extensions, v03},
-    http::memory::{Need, SMALL_BYTES, json_weight},
+    memory::{Need, SMALL_BYTES, json_weight},
 };
 
 pub const BYTES_MAX: usize = 8 << 20;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Result, StoreError, failed, from_stored_json, postgres::Postgres, sqlite::Sqlite};
-use crate::http::memory::{Need, json_weight};
+use crate::memory::{Need, json_weight};
 
 /// Less than this is read however short memory is, so that endings can always be stored.
 const UNWEIGHED_BYTES: usize = 128 << 10;

@@ -7,11 +7,11 @@ use rmcp::{
     ClientHandler, RoleClient, ServiceError,
     model::{CallToolRequestParams, CallToolResponse, ClientConfig, Implementation, ProtocolVersion},
     service::{
-        ClientCacheConfig, ClientLifecycleMode, NotificationContext, RunningService,
+        ClientCacheConfig, ClientInitializeError, ClientLifecycleMode, NotificationContext, RunningService,
         serve_client_with_lifecycle,
     },
     transport::{
-        StreamableHttpClientTransport,
+        DynamicTransportError, StreamableHttpClientTransport,
         common::client_side_sse::ExponentialBackoff,
         streamable_http_client::{StreamableHttpClientTransportConfig, StreamableHttpError},
     },
@@ -162,8 +162,12 @@ impl Server {
 }
 
 fn never_connected(error: &ServiceError) -> bool {
-    let ServiceError::TransportSend(failure) = error else { return false };
-    matches!(failure.error.downcast_ref(), Some(StreamableHttpError::<reqwest::Error>::Client(cause)) if cause.is_connect())
+    matches!(error, ServiceError::TransportSend(failure) if http_error(failure).is_some_and(reqwest::Error::is_connect))
+}
+
+/// rmcp's errors do not give it as their source.
+fn http_error(failure: &DynamicTransportError) -> Option<&reqwest::Error> {
+    if let StreamableHttpError::Client(cause) = failure.error.downcast_ref()? { Some(cause) } else { None }
 }
 
 /// Models here read only text, so other content is named and left out.
@@ -270,8 +274,16 @@ impl Keeper {
             legacy_version: Some(ProtocolVersion::LATEST_WITH_INITIALIZE),
         };
         let transport = StreamableHttpClientTransport::with_client(Transport(self.http.clone()), config);
-        let session =
-            serve_client_with_lifecycle(Handler(self.recheck.clone()), transport, lifecycle).await?;
+        let session = serve_client_with_lifecycle(Handler(self.recheck.clone()), transport, lifecycle)
+            .await
+            .map_err(|error| match error {
+                ClientInitializeError::TransportError { error, .. } => {
+                    anyhow::anyhow!(
+                        http_error(&error).map_or_else(|| root_cause(&error), |cause| root_cause(cause))
+                    )
+                }
+                other => other.into(),
+            })?;
         // The cache would serve a dead server's tools as if it had answered.
         session.set_response_cache_config(ClientCacheConfig::disabled()).await;
         Ok(session)

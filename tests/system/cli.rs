@@ -164,6 +164,7 @@ async fn files_that_cannot_be_used_say_why() {
         ),
         (model(json!({})).to_string().replace("\"name\"", "\"lables\":{},\"name\""), "did you mean labels?"),
         ("a: [1\nb: 2".into(), "line 2"),
+        (list(&[model(json!({}))]).replace("cardinal.dev", "cardinal.io"), "must be cardinal.dev/v1alpha1"),
         ("just words".into(), "needs apiVersion and kind"),
         ("{apiVersion: cardinal.dev/v1alpha1, kind: Agnet, metadata: {name: a}}".into(), "kind: must be"),
         ("{apiVersion: cardinal.dev/v1alpha1, kind: Agent, metadata: a}".into(), "metadata.name"),

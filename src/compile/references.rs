@@ -1,0 +1,241 @@
+//! Follows an Agent's references, and notes those that are broken.
+
+use std::collections::BTreeSet;
+
+use kube::ResourceExt;
+
+use super::{Fragments, service_url};
+use crate::{
+    accounting::TeamBudget,
+    api::{Agent, AgentRef, Budget, ModelConfigSpec, ServerRef, ToolServerSpec},
+    bundle::{Bundle, Delegate, McpServer, PORT, Remote},
+};
+
+/// The objects that Agents refer to, from a cluster or from files. An error says why one that exists
+/// cannot be read.
+pub trait Catalog {
+    fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>>;
+    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>>;
+    fn agent(&self, namespace: &str, name: &str) -> Option<Agent>;
+    fn fragments(&self, namespace: &str, config_map: &str) -> Option<&Fragments>;
+    fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget));
+}
+
+/// A reference that does not work.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Broken {
+    pub reason: &'static str,
+    pub field: String,
+    pub message: String,
+    /// Whether applying some other object could not mend it.
+    pub is_lasting: bool,
+}
+
+pub(super) struct Resolver<'a, C> {
+    pub agent: &'a Agent,
+    pub catalog: &'a C,
+    pub last: Option<&'a Bundle>,
+    pub broken: Vec<Broken>,
+}
+
+impl<C: Catalog> Resolver<'_, C> {
+    pub fn model(&mut self, name: &str, field: String) -> Option<ModelConfigSpec> {
+        let found = self.catalog.model(self.agent.namespace_name(), name);
+        self.require(found, "ModelConfig", name, field, ["ModelConfigNotFound", "ModelConfigInvalid"])
+    }
+
+    pub fn check_tiers(&mut self, model: &ModelConfigSpec) {
+        let tiers = model.pricing.iter().flat_map(|pricing| &pricing.tiers);
+        if tiers.clone().map(|tier| tier.above_input_tokens).collect::<BTreeSet<_>>().len() < tiers.count() {
+            let message =
+                format!("two price tiers of {} have the same aboveInputTokens; remove one", model.model);
+            self.note("ModelConfigInvalid", "spec.modelConfig".into(), message, true);
+        }
+    }
+
+    pub fn check_prices(&mut self, model: &ModelConfigSpec, fallbacks: &[ModelConfigSpec]) {
+        let currency =
+            |model: &ModelConfigSpec| model.pricing.as_ref().map(|pricing| pricing.currency.clone());
+        let message =
+            match (currency(model), fallbacks.iter().find(|other| currency(other) != currency(model))) {
+                (None, _) => format!(
+                    "no task can run until ModelConfig \"{}\" has pricing",
+                    self.agent.spec.model_config
+                ),
+                (Some(currency), Some(other)) => format!(
+                    "the fallback model {} cannot be used until it has pricing in {currency}",
+                    other.model
+                ),
+                _ => return,
+            };
+        self.note(
+            "PricingMissing",
+            "spec.budget".into(),
+            format!("the budget limits cost, so {message}"),
+            false,
+        );
+    }
+
+    pub fn check_currency(
+        &mut self,
+        model: &ModelConfigSpec,
+        TeamBudget { name, currency, .. }: &TeamBudget,
+    ) {
+        if let Some(currency) =
+            currency.as_ref().filter(|it| model.pricing.as_ref().is_none_or(|own| own.currency != **it))
+        {
+            let model = &self.agent.spec.model_config;
+            let message = format!(
+                "Budget \"{name}\" limits cost, so no task can run until ModelConfig \"{model}\" has pricing in {currency}"
+            );
+            self.note("PricingMissing", "spec.modelConfig".into(), message, false);
+        }
+    }
+
+    pub fn server(&mut self, index: usize, reference: &ServerRef) -> Option<McpServer> {
+        let ServerRef { name, tool_names, require_approval, headers } = reference;
+        let field = format!("spec.tools[{index}].server");
+        let names = |list: &[crate::api::ToolName]| list.iter().map(ToString::to_string).collect::<Vec<_>>();
+        if let Some(stray) =
+            require_approval.iter().find(|tool| !tool_names.is_empty() && !tool_names.contains(tool))
+        {
+            let message =
+                format!("requireApproval names \"{stray}\", which is not in toolNames; correct either");
+            self.note("ToolNotFound", format!("{field}.requireApproval"), message, true);
+        }
+        let found = self.catalog.tool_server(self.agent.namespace_name(), name);
+        let (remote, timeout) = match self.require(
+            found,
+            "ToolServer",
+            name,
+            format!("{field}.name"),
+            ["ToolServerNotFound", "ToolServerInvalid"],
+        ) {
+            Some(spec) => {
+                let headers = [spec.headers, headers.clone()].concat();
+                (Remote { url: spec.url.0, headers, ca_secret_ref: spec.ca_secret_ref }, spec.timeout)
+            }
+            None => self
+                .last?
+                .servers
+                .iter()
+                .find(|old| old.name == name.0)
+                .map(|old| (old.remote.clone(), old.timeout))?,
+        };
+        Some(McpServer {
+            name: name.to_string(),
+            remote,
+            timeout,
+            tool_names: names(tool_names),
+            require_approval: names(require_approval),
+        })
+    }
+
+    pub fn delegate(&mut self, index: usize, reference: &AgentRef) -> Delegate {
+        let AgentRef { name, url, headers, ca_secret_ref, .. } = reference.clone();
+        let (name, description) = (name.0, reference.description.as_ref().map(ToString::to_string));
+        if let Some(url) = url {
+            return Delegate {
+                name,
+                description,
+                remote: Remote { url: url.0, headers, ca_secret_ref },
+                namespace: None,
+            };
+        }
+        let namespace = reference.namespace.as_deref().unwrap_or(self.agent.namespace_name());
+        let field = format!("spec.tools[{index}].agent");
+        let found = self.catalog.agent(namespace, &name).map(Ok);
+        let child = self.require(
+            found,
+            "Agent",
+            &format!("{namespace}/{name}"),
+            format!("{field}.name"),
+            ["AgentNotFound"; 2],
+        );
+        let (url, own_description) = match &child {
+            Some(child) => (service_url(child), child.spec.description.to_string()),
+            None => {
+                let mut old = self.last.iter().flat_map(|last| &last.delegates);
+                let old = old.find(|old| old.name == name && old.namespace.as_deref() == Some(namespace));
+                let known =
+                    old.map(|old| (old.remote.url.clone(), old.description.clone().unwrap_or_default()));
+                known.unwrap_or_else(|| {
+                    (format!("http://{name}.{namespace}.svc:{PORT}"), format!("The agent {name}."))
+                })
+            }
+        };
+        if let Some(child) = &child {
+            self.check_child(child, field);
+        }
+        let remote = Remote { url, headers: Vec::new(), ca_secret_ref: None };
+        Delegate {
+            name,
+            description: description.or(Some(own_description)),
+            remote,
+            namespace: Some(namespace.into()),
+        }
+    }
+
+    fn check_child(&mut self, child: &Agent, field: String) {
+        let (namespace, account) = (self.agent.namespace_name(), self.agent.service_account_name());
+        if let Some(path) = self.path_back(child, &mut BTreeSet::new()) {
+            let message = format!(
+                "these Agents delegate in a circle; remove one reference: {} -> {path}",
+                self.agent.name_any()
+            );
+            self.note("DelegationCycle", field, message, true);
+        } else if !child.access().admits(namespace, &account) {
+            let child = format!("{}/{}", child.namespace_name(), child.name_any());
+            let message = format!(
+                "Agent \"{child}\" does not admit this agent; add {{namespace: {namespace}, name: {account}}} to its spec.access.serviceAccounts"
+            );
+            self.note("AgentAccessDenied", field, message, false);
+        }
+    }
+
+    /// The chain of delegations by which `from` leads back to this Agent, if it does.
+    fn path_back(&self, from: &Agent, visited: &mut BTreeSet<(String, String)>) -> Option<String> {
+        let name = from.name_any();
+        if from.namespace_name() == self.agent.namespace_name() && name == self.agent.name_any() {
+            return Some(name);
+        }
+        from.delegates().find_map(|(namespace, child)| {
+            visited.insert((namespace.into(), child.into())).then_some(())?;
+            Some(format!("{name} -> {}", self.path_back(&self.catalog.agent(namespace, child)?, visited)?))
+        })
+    }
+
+    fn require<T>(
+        &mut self,
+        found: Option<Result<T, String>>,
+        kind: &str,
+        name: &str,
+        field: String,
+        [missing, invalid]: [&'static str; 2],
+    ) -> Option<T> {
+        match found {
+            Some(Ok(object)) => return Some(object),
+            Some(Err(why)) => self.note(
+                invalid,
+                field,
+                format!("{kind} \"{name}\" cannot be read; correct it: {why}"),
+                true,
+            ),
+            None => {
+                let place = if name.contains('/') {
+                    String::new()
+                } else {
+                    format!(" in namespace {}", self.agent.namespace_name())
+                };
+                let message =
+                    format!("{kind} \"{name}\" does not exist; create it{place}, or change {field}");
+                self.note(missing, field, message, false);
+            }
+        }
+        None
+    }
+
+    pub fn note(&mut self, reason: &'static str, field: String, message: String, is_lasting: bool) {
+        self.broken.push(Broken { reason, field, message, is_lasting });
+    }
+}
