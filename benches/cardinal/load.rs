@@ -12,6 +12,7 @@ use crate::{
     },
 };
 
+pub const COMPLETED_V03: &str = r#""state":"completed""#;
 const CHUNK: &str = "\"word \"";
 
 pub fn answer(chunks: usize) -> Reply {
@@ -58,23 +59,31 @@ impl Samples {
 }
 
 /// Reads a stream, and checks that it has every chunk and `ending`. Gives the time to the first chunk.
-pub async fn read_stream(request: reqwest::RequestBuilder, chunks: usize, ending: &str) -> Option<f64> {
+pub async fn read_stream(
+    request: reqwest::RequestBuilder,
+    chunks: usize,
+    ending: &str,
+) -> anyhow::Result<Option<f64>> {
     let sent = Instant::now();
-    let mut response = request.send().await.unwrap();
+    let mut response = request.send().await?;
     let (mut body, mut first_token) = (Vec::new(), None);
-    while let Some(bytes) = response.chunk().await.unwrap() {
+    while let Some(bytes) = response.chunk().await? {
         if first_token.is_none() && memchr::memmem::find(&bytes, CHUNK.as_bytes()).is_some() {
             first_token = Some(ms_since(sent));
         }
         body.extend_from_slice(&bytes);
     }
     let count = |text: &str| memchr::memmem::find_iter(&body, text).count();
-    assert!(count(CHUNK) == chunks && count(ending) > 0, "{:.3000}", String::from_utf8_lossy(&body));
-    first_token
+    anyhow::ensure!(
+        count(CHUNK) == chunks && count(ending) > 0,
+        "…{}",
+        String::from_utf8_lossy(&body[body.len().saturating_sub(900)..])
+    );
+    Ok(first_token)
 }
 
 pub async fn stream(client: &Client, params: Value, chunks: usize) -> Option<f64> {
-    read_stream(client.request("SendStreamingMessage", params), chunks, "TASK_STATE_COMPLETED").await
+    read_stream(client.request("SendStreamingMessage", params), chunks, "TASK_STATE_COMPLETED").await.unwrap()
 }
 
 /// A request of A2A 0.3, which both products speak.
@@ -97,5 +106,5 @@ pub async fn stream_v03(
     conversation: Option<&str>,
     chunks: usize,
 ) -> Option<f64> {
-    read_stream(request_v03(client, question, conversation), chunks, r#""state":"completed""#).await
+    read_stream(request_v03(client, question, conversation), chunks, COMPLETED_V03).await.unwrap()
 }

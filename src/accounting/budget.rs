@@ -173,7 +173,13 @@ impl Plan {
             self.check_currency(budget)?;
             let tab = charges.tabs.entry(budget.id.clone()).or_default();
             for Share { pot, limit, is_last } in tab.shares_on(utc_day(self.now)) {
-                let name = format!("this agent's share of Budget \"{}\"", budget.name);
+                let name = match is_last {
+                    true => format!("Budget \"{}\", of which this agent has the rest,", budget.name),
+                    false => format!(
+                        "this agent's share of Budget \"{}\", which the controller has not topped up,",
+                        budget.name
+                    ),
+                };
                 let room = Room::of(&name, pot.unit.cap(limit), pot.span.meter(&tab.meters), pot.date);
                 if self.is_patient && !is_last { growing.push(room.left()) } else { fit(&room)? }
             }

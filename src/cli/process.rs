@@ -48,9 +48,10 @@ impl Logging {
             .init();
     }
 
-    /// rmcp logs what servers say, credentials that they quote included.
+    /// rmcp logs what servers say, credentials that they quote included. kube opens a span for every pass.
     fn filter(&self) -> Targets {
-        Targets::new().with_default(self.log_level).with_target("rmcp", LevelFilter::OFF)
+        let targets = Targets::new().with_default(self.log_level);
+        targets.with_target("rmcp", LevelFilter::OFF).with_target("kube", self.log_level.min(Level::WARN))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Watched objects, indexed by the Agent that their label names.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
 };
 
@@ -14,8 +14,10 @@ use crate::compile::AGENT_LABEL;
 pub(super) struct Cache<T>(Mutex<Index<T>>);
 
 struct Index<T> {
-    by_agent: HashMap<Key, BTreeMap<String, Arc<T>>>,
-    agent_of: HashMap<Key, Key>,
+    /// In the order of their names. Most Agents have one of a kind.
+    by_agent: HashMap<Key, Vec<(String, Arc<T>)>>,
+    /// The Agent's name.
+    agent_of: HashMap<Key, Box<str>>,
     /// During a relist, the objects that it has not shown yet.
     unseen: HashSet<Key>,
 }
@@ -33,12 +35,17 @@ impl<T> Cache<T> {
         lock(&self.0)
             .by_agent
             .get(agent)
-            .map(|objects| objects.values().cloned().collect())
+            .map(|objects| objects.iter().map(|(_, object)| object.clone()).collect())
             .unwrap_or_default()
     }
 
     pub fn get(&self, agent: &Key, name: &str) -> Option<Arc<T>> {
-        lock(&self.0).by_agent.get(agent)?.get(name).cloned()
+        lock(&self.0)
+            .by_agent
+            .get(agent)?
+            .iter()
+            .find(|(known, _)| known == name)
+            .map(|(_, object)| object.clone())
     }
 
     /// Returns the Agents that the event concerns.
@@ -59,12 +66,10 @@ impl<T> Cache<T> {
                 let agent = Key { namespace: key.namespace.clone(), name };
                 let former = index.remove(&key).filter(|former| *former != agent);
                 index.unseen.remove(&key);
-                index
-                    .by_agent
-                    .entry(agent.clone())
-                    .or_default()
-                    .insert(key.name.clone(), Arc::new(keep(object)));
-                index.agent_of.insert(key, agent.clone());
+                let objects = index.by_agent.entry(agent.clone()).or_insert_with(|| Vec::with_capacity(1));
+                let position = objects.partition_point(|(name, _)| *name < key.name);
+                objects.insert(position, (key.name.clone(), Arc::new(keep(object))));
+                index.agent_of.insert(key, agent.name.as_str().into());
                 former.into_iter().chain([agent]).collect()
             }
         }
@@ -73,9 +78,9 @@ impl<T> Cache<T> {
 
 impl<T> Index<T> {
     fn remove(&mut self, key: &Key) -> Option<Key> {
-        let agent = self.agent_of.remove(key)?;
+        let agent = Key { name: self.agent_of.remove(key)?.into(), namespace: key.namespace.clone() };
         let objects = self.by_agent.get_mut(&agent)?;
-        objects.remove(&key.name);
+        objects.retain(|(name, _)| *name != key.name);
         if objects.is_empty() {
             self.by_agent.remove(&agent);
         }

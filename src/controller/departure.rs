@@ -10,7 +10,10 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{Scope, budgets, converge::Findings, health::Health, reconcile::Pass, scrape::Reading};
+use super::{
+    GuardedAgent, Key, Scope, budgets, converge::Findings, health::Health, publish, reconcile::Pass, records,
+    scrape::Reading,
+};
 use crate::{
     api::Agent,
     compile::{ChildKind, MANAGER},
@@ -122,11 +125,18 @@ fn agents(client: &Client, agent: &impl ResourceExt) -> Api<DynamicObject> {
     )
 }
 
-/// Lets every Agent be deleted with no controller.
+/// Lets every Agent be deleted with no controller, and marks its books as stale until one reads them again.
 pub async fn release_all(client: &Client, scope: &Scope) -> kube::Result<()> {
     let ours = ListParams { field_selector: scope.fields(), ..ListParams::default() };
-    for agent in scope.api::<Agent>(client).list_metadata(&ours).await? {
-        release(client, &agent).await?;
+    for guarded in scope.api::<GuardedAgent>(client).list(&ours).await? {
+        let status = guarded.0.as_ref().ok().and_then(|agent| agent.status.clone());
+        if let Some(mut status) = status.filter(|it| !it.stores.is_empty() && it.stale_since.is_none()) {
+            let (key, now) = (Key::of(&guarded), Timestamp::now());
+            status.stale_since = Some(now);
+            publish::write_status(client, &key, guarded.resource_version(), &status).await?;
+            records::mark_stale(client, &key, now).await?;
+        }
+        release(client, &guarded).await?;
     }
     Ok(())
 }

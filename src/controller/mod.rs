@@ -58,7 +58,7 @@ use crate::{
 
 /// How long a new controller gives pods to be heard from, before Budgets count them as absent.
 const STARTING_TIME: Duration = Duration::from_secs(5);
-const RECONCILES_AT_ONCE: u16 = 32;
+const RECONCILES_AT_ONCE: u16 = 16;
 
 /// One malformed Agent must not hide the others.
 type GuardedAgent = DeserializeGuard<Agent>;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use kube::{
-    Api, Resource, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{DynamicObject, Patch, PatchParams},
     core::{ApiResource, Selector},
     runtime::events::EventType,
@@ -163,12 +163,9 @@ impl Pass<'_> {
         }
     }
 
-    /// The resource version makes a write from a stale cache fail, instead of lowering the totals.
     async fn write(&mut self, status: &AgentStatus) -> kube::Result<()> {
         let version = self.agent.resource_version();
-        let object = json!({"apiVersion": API_VERSION, "kind": "Agent", "metadata": {"resourceVersion": version}, "status": status});
-        let (params, patch) = (PatchParams::apply(MANAGER).force(), Patch::Apply(object));
-        let written = agents(self.context, self.key).patch_status(&self.key.name, &params, &patch).await?;
+        let written = write_status(&self.context.client, self.key, version.clone(), status).await?;
         self.notes.published.replaced_version =
             version.filter(|old| written.resource_version().as_ref() != Some(old));
         Ok(())
@@ -177,6 +174,19 @@ impl Pass<'_> {
     async fn announce(&self, type_: EventType, reason: &str, message: &str) {
         self.context.announce(&self.agent.object_ref(&()), type_, reason, message).await;
     }
+}
+
+/// The resource version makes a write from a stale cache fail, instead of lowering the totals.
+pub(super) async fn write_status(
+    client: &Client,
+    key: &Key,
+    version: Option<String>,
+    status: &AgentStatus,
+) -> kube::Result<DynamicObject> {
+    let object = json!({"apiVersion": API_VERSION, "kind": "Agent", "metadata": {"resourceVersion": version}, "status": status});
+    agents(client, key)
+        .patch_status(&key.name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(object))
+        .await
 }
 
 fn mark_recorded(status: &mut AgentStatus, entries: &[Entry]) {
@@ -207,9 +217,9 @@ pub(super) async fn unreadable(context: &Context, agent: &GuardedAgent, error: &
     let conditions = status::conditions(&[], &health, None, None, meta.generation, since);
     let patch =
         Patch::Merge(json!({"status": {"observedGeneration": meta.generation, "conditions": conditions}}));
-    agents(context, &key).patch_status(&key.name, &PatchParams::default(), &patch).await.map(drop)
+    agents(&context.client, &key).patch_status(&key.name, &PatchParams::default(), &patch).await.map(drop)
 }
 
-fn agents(context: &Context, key: &Key) -> Api<DynamicObject> {
-    Api::namespaced_with(context.client.clone(), &key.namespace, &ApiResource::erase::<Agent>(&()))
+fn agents(client: &Client, key: &Key) -> Api<DynamicObject> {
+    Api::namespaced_with(client.clone(), &key.namespace, &ApiResource::erase::<Agent>(&()))
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::{Timestamp, ToSpan, civil::Date};
 use kube::{
-    Api, ResourceExt,
+    Api, Client, ResourceExt,
     api::{DeleteParams, ListParams, PostParams},
 };
 
@@ -77,6 +77,15 @@ pub(super) async fn write(context: &Context, agent: &Key, update: Update<'_>) ->
         }
     }
     Ok(())
+}
+
+pub(super) async fn mark_stale(client: &Client, agent: &Key, since: Timestamp) -> kube::Result<()> {
+    let (records, month) =
+        (Api::<UsageRecord>::namespaced(client.clone(), &agent.namespace), month_of(utc_day(since)));
+    let name = format!("{}-{month}", agent.name);
+    let entry = records.entry(&name).await?.or_insert(|| blank(&name, agent, &month));
+    let mut entry = entry.and_modify(|record| _ = record.spec.stale_since.get_or_insert(since));
+    entry.commit(&PostParams::default()).await.map_err(|error| kube::Error::Service(error.into()))
 }
 
 fn blank(name: &str, agent: &Key, month: &str) -> UsageRecord {

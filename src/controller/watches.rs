@@ -206,8 +206,15 @@ impl Feeds {
         self.unsynced.send_modify(|count| *count += 1);
         let (trigger, mut unsynced) = (self.trigger.clone(), Some(self.unsynced.clone()));
         let resource = api.resource_url().to_owned();
-        let events =
-            watcher(api, config).default_backoff().modify(|object| object.meta_mut().managed_fields = None);
+        let events = watcher(api, config).default_backoff().modify(|object| {
+            object.meta_mut().managed_fields = None;
+            // It is a second copy of the spec.
+            object
+                .meta_mut()
+                .annotations
+                .as_mut()
+                .map(|all| all.remove("kubectl.kubernetes.io/last-applied-configuration"));
+        });
         let feed = events.for_each(move |event| {
             match event {
                 Ok(event) => {

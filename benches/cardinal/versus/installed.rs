@@ -1,12 +1,15 @@
 //! Both products as they are installed: real pods, with kagent's tasks in PostgreSQL.
 
-use std::time::{Duration, Instant};
+use std::{
+    cell::RefCell,
+    time::{Duration, Instant},
+};
 
 use serde_json::{Value, json};
 
 use super::Kagent;
 use crate::{
-    load::{Samples, answer, request_v03, stream_v03},
+    load::{COMPLETED_V03, Samples, answer, read_stream, request_v03},
     measure::{ms_since, percentile, ratio, spread, table, until, versus_row},
     rig::priced,
     support::{
@@ -25,7 +28,7 @@ async fn answers(client: &Client) -> bool {
     let reply = async { request_v03(client, "Hi", None).send().await?.text().await };
     // A connection to a Service with no pod may hang.
     let reply = tokio::time::timeout(Duration::from_millis(200), reply).await;
-    reply.is_ok_and(|reply| reply.is_ok_and(|text| text.contains(r#""state":"completed""#)))
+    reply.is_ok_and(|reply| reply.is_ok_and(|text| text.contains(COMPLETED_V03)))
 }
 
 /// It keeps no connection, which would stay with an old pod.
@@ -111,17 +114,23 @@ async fn load(ours: &Namespace, theirs: Option<&Namespace>, database: &Postgres)
             Client::new(&format!("http://agent-0.{}.svc:8080", theirs.name)),
             process_id(&pods["items"][0]).await,
         );
-        entrants.push(("kagent on PostgreSQL", client, pid.unwrap(), 1024, Samples::default()));
+        entrants.push(("kagent on PostgreSQL", client, pid.unwrap(), 256, Samples::default()));
     }
     for namespace in theirs.into_iter().chain([ours]) {
         let reply = answer(20);
         namespace.provider.under_load(move |_| reply.clone());
     }
-    for _ in 0..ROUNDS + 2 {
-        for (_, client, pid, count, samples) in &mut entrants {
-            samples
-                .add_round(&[*pid], 256, 0..*count, async |_| stream_v03(client, "Hi", None, 20).await)
-                .await;
+    let failures = RefCell::new(Vec::new());
+    for _ in 0..ROUNDS {
+        for (title, client, pid, count, samples) in &mut entrants {
+            let task = async |_| {
+                let outcome = read_stream(request_v03(client, "Hi", None), 20, COMPLETED_V03).await;
+                outcome
+                    .map_err(|error| failures.borrow_mut().push(format!("{title}: {error:#}")))
+                    .ok()
+                    .flatten()
+            };
+            samples.add_round(&[*pid], 256, 0..*count, task).await;
         }
     }
     table(&[
@@ -136,6 +145,11 @@ async fn load(ours: &Namespace, theirs: Option<&Namespace>, database: &Postgres)
         let lead = ratio(rates, &entrants.last().unwrap().4.rates);
         println!("| {title} | {} | {lead} | {} | {} |", spread(rates), spread(cpus), spread(&tails));
     }
+    let failures = failures.into_inner();
+    assert!(failures.iter().all(|failure| failure.starts_with("kagent")), "{failures:?}");
+    failures.first().inspect(|first| {
+        println!("\n{} of kagent's tasks failed, and are counted as done. {first}", failures.len())
+    });
     println!(
         "\nUnder a Budget, a task takes {} times the CPU.",
         ratio(&entrants[1].4.cpus, &entrants[0].4.cpus)

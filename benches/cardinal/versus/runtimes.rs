@@ -142,7 +142,9 @@ impl Entrant {
     async fn task(&self, work: Work, question: &str, number: usize) -> Option<f64> {
         match self.product {
             Product::PassThrough => {
-                read_stream(request_v03(self.client(), question, None), work.chunks(), "[DONE]").await
+                read_stream(request_v03(self.client(), question, None), work.chunks(), "[DONE]")
+                    .await
+                    .unwrap()
             }
             _ => {
                 let conversation = self.conversations.get(number % self.conversations.len().max(1));

@@ -70,6 +70,7 @@ pub async fn run(mut args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     // A spreadsheet sums a column, so each of its lines has one currency.
     let mut report = Report::new(args.by.clone(), from, to, args.output == Output::Csv);
     if args.by.contains(&By::Caller) {
+        eprintln!("note: callers are asked of live agents, so deleted ones are left out");
         ask_agents(&cluster, &args, &mut report).await?;
     } else {
         read_records(&cluster, &args, &mut report).await?;

@@ -56,7 +56,12 @@ pub(super) fn describe(status: &mut BudgetStatus, budget: &Budget, members: &Mem
             state: if cap.exhausted { "Exhausted" } else { health.reason }.into(),
             agents: members.count as u64,
             cap: format!("{}/{}", quantity(budget, cap, cap.cap), period(cap)),
-            used: format!("{} ({}%)", quantity(budget, cap, cap.used), percent(cap)),
+            used: format!(
+                "{} ({}%){}",
+                quantity(budget, cap, cap.used),
+                percent(cap),
+                unconfirmed(budget, cap)
+            ),
             resets: resets(cap),
         });
 }
@@ -139,4 +144,9 @@ fn period(cap: &CapStatus) -> &'static str {
 
 fn resets(cap: &CapStatus) -> String {
     format!("{}T00:00:00Z", cap.pot.span.next(cap.pot.date))
+}
+
+fn unconfirmed(budget: &Budget, cap: &CapStatus) -> String {
+    let is_any = cap.unconfirmed > Amount::default();
+    if is_any { format!(", {} unconfirmed", quantity(budget, cap, cap.unconfirmed)) } else { String::new() }
 }

@@ -83,4 +83,8 @@ async fn a_namespaced_release_fails_over_stages_its_images_and_lets_go_when_remo
     assert_eq!(namespace.get("agent/agent-0").await["status"]["usage"]["totalTokens"], 110);
     namespace.kubectl("delete agents --all --timeout=60s").await;
     assert_eq!(namespace.recorded_tokens().await, 110);
+    assert_eq!(
+        count(&namespace.get("usagerecords").await, |it| it["spec"]["staleSince"].is_string()),
+        AGENTS
+    );
 }

@@ -81,5 +81,6 @@ async fn tasks_and_totals_survive_an_upgrade_a_rollback_and_an_uninstall() {
     assert_eq!(state(&namespace.client("helper").await.send("Hi").await), "COMPLETED");
     helm("install cardinal charts/cardinal").await;
     namespace.kubectl("delete agent helper").await;
+    assert!(namespace.get("usagerecords").await["items"][0]["spec"]["staleSince"].is_null());
     assert_eq!(namespace.recorded_tokens().await, namespace.provider.billed_tokens());
 }

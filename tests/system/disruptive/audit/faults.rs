@@ -55,6 +55,7 @@ pub struct Faults<'a> {
     to_database: Relay,
     rng: RefCell<Rng>,
     struck: RefCell<Vec<(Fault, Timestamp)>>,
+    isolations: RefCell<Vec<(Timestamp, Duration)>>,
 }
 
 impl<'a> Faults<'a> {
@@ -66,7 +67,15 @@ impl<'a> Faults<'a> {
         seed: u64,
     ) -> Self {
         let (database, rng) = (Mutex::new(database), RefCell::new(Rng::with_seed(seed)));
-        Self { namespace, database, to_provider, to_database, rng, struck: RefCell::default() }
+        Self {
+            namespace,
+            database,
+            to_provider,
+            to_database,
+            rng,
+            struck: RefCell::default(),
+            isolations: RefCell::default(),
+        }
     }
 
     pub async fn database(&self) -> MutexGuard<'_, Postgres> {
@@ -79,14 +88,15 @@ impl<'a> Faults<'a> {
         tally
     }
 
-    /// When the connections to the provider were cut.
-    pub fn broken_connections(&self) -> Vec<Timestamp> {
-        self.struck
-            .borrow()
-            .iter()
-            .filter(|(fault, _)| *fault == CutProviderConnections)
-            .map(|(_, at)| *at)
-            .collect()
+    /// When each cut of the connections to the provider could be felt. A pod that is isolated meanwhile
+    /// learns of it from a retransmission, or when it next uses a connection.
+    pub fn broken_connections(&self) -> Vec<(Timestamp, Timestamp)> {
+        let (struck, isolations) = (self.struck.borrow(), self.isolations.borrow());
+        let felt = |at: Timestamp| {
+            let meanwhile = isolations.iter().filter(|(from, length)| (*from..*from + *length).contains(&at));
+            (at, meanwhile.map(|(from, length)| *from + *length * 2).max().unwrap_or(at))
+        };
+        struck.iter().filter(|(fault, _)| *fault == CutProviderConnections).map(|(_, at)| felt(*at)).collect()
     }
 
     /// Returns once the fault has struck, with what mends it.
@@ -142,6 +152,7 @@ impl<'a> Faults<'a> {
                 let pod = self.victim().await?;
                 // Some outlast the replica's lease.
                 let seconds = if number < KINDS.len() as u64 { 14 } else { self.rng.borrow_mut().u64(1..16) };
+                self.isolations.borrow_mut().push((Timestamp::now(), Duration::from_secs(seconds + 1)));
                 let (address, table) =
                     (pod["status"]["podIP"].as_str()?, format!("table inet isolation{number}"));
                 let chain = |hook| {

@@ -39,12 +39,12 @@ impl Ending {
     }
 
     /// A task's id holds the time at which it began.
-    fn lived_through(&self, moment: Timestamp) -> bool {
+    fn lived_through(&self, (from, to): (Timestamp, Timestamp)) -> bool {
         let (seconds, nanoseconds) =
             uuid::Uuid::parse_str(&self.id).unwrap().get_timestamp().unwrap().to_unix();
         let (began, slack) =
             (Timestamp::new(seconds as i64, nanoseconds as i32).unwrap(), SignedDuration::from_secs(1));
-        (began - slack..=self.at + slack).contains(&moment)
+        began - slack <= to && from <= self.at + slack
     }
 }
 
@@ -60,7 +60,7 @@ pub struct Evidence {
     pub billed: HashMap<String, Vec<Billed>>,
     pub acknowledged: Vec<Ending>,
     pub tool_runs: Vec<String>,
-    pub broken_connections: Vec<Timestamp>,
+    pub broken_connections: Vec<(Timestamp, Timestamp)>,
 }
 
 #[derive(Default)]
