@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::{
     Runtime,
@@ -22,7 +22,7 @@ use crate::{
 /// Long enough for another controller to take over.
 const GRANT_WAIT: Duration = Duration::from_secs(20);
 /// Another replica's grant or settled call is not announced here.
-const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const SHARED_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Line {
@@ -84,7 +84,8 @@ impl Turn {
                 if in_line.is_some() {
                     tokio::select! {
                         _ = changes.changed() => {}
-                        () = sleep(RETRY_INTERVAL) => {}
+                        () = sleep(SHARED_RETRY_INTERVAL), if runtime.store.is_shared() => {}
+                        () = sleep_until(give_up) => {}
                     }
                 } else {
                     let place = Place::take(&runtime, awaited);

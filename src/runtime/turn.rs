@@ -146,7 +146,9 @@ impl Turn {
         let mut asked = Instant::now();
         let outcome =
             if is_first { self.runtime.store.advance(step).await } else { self.insist(step).await? };
-        if !self.config.bundle.team_budgets.is_empty() {
+        // A call that waits for its share would wake itself.
+        let has_charged = self.has_unsettled_call || matches!(outcome, Ok(Some(Ok(_))));
+        if has_charged && !self.config.bundle.team_budgets.is_empty() {
             self.runtime.announce_change();
         }
         match outcome {
