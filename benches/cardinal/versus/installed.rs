@@ -23,6 +23,7 @@ use crate::{
 };
 
 const ROUNDS: usize = 5;
+const WAITS: usize = 9;
 
 async fn answers(client: &Client) -> bool {
     let reply = async { request_v03(client, "Hi", None).send().await?.text().await };
@@ -41,6 +42,8 @@ async fn client(namespace: &Namespace, name: &str) -> Client {
 
 /// From `kubectl apply` to an answer that the model gave with this prompt.
 async fn wait_ms(namespace: &Namespace, name: &str, objects: &[Value], prompt: &str) -> f64 {
+    // The kubelet works in ticks of a second, and the last wait ended on one.
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(..1000))).await;
     let (client, started) = (client(namespace, name).await, Instant::now());
     namespace.apply(objects).await;
     until(async || answers(&client).await && namespace.provider.last_request().text.contains(prompt)).await;
@@ -65,7 +68,7 @@ async fn bare_pod(namespace: &Namespace, agent: Value) -> Vec<Value> {
 
 async fn waits(ours: &Namespace, theirs: Option<&Namespace>) {
     let [mut applies, mut edits] = <[[Vec<f64>; 3]; 2]>::default();
-    for round in 0..ROUNDS {
+    for round in 0..WAITS {
         let name = format!("agent-{round}");
         for (samples, prompt) in
             [(&mut applies, format!("First {round}")), (&mut edits, format!("Second {round}"))]
