@@ -104,8 +104,8 @@ impl<'a> Attempt<'a> {
         self.stream.as_ref().map(|(_, decoder)| decoder.usage()).unwrap_or_default()
     }
 
-    async fn build(&mut self) -> Result<reqwest::Request, Failure> {
-        let Model { client, url, spec, adapter, identity, .. } = self.model;
+    async fn build(&mut self, client: &reqwest::Client) -> Result<reqwest::Request, Failure> {
+        let Model { url, spec, adapter, identity, .. } = self.model;
         let mut request =
             client.post(url.clone()).body(adapter.body(&Prompt::new(&**adapter, spec, self.request)));
         if spec.tag_requests {
@@ -130,13 +130,17 @@ impl<'a> Attempt<'a> {
     }
 
     async fn send(&mut self) -> Result<(), Failure> {
-        let Model { client, url, spec, adapter, .. } = self.model;
-        let request = self.build().await?;
+        let Model { pool, url, spec, adapter, credentials, .. } = self.model;
+        let client = pool.client(url, credentials).map_err(|problem| Failure::passing(problem.message))?;
+        let request = self.build(&client).await?;
         self.may_be_billed = true;
         let response = match timeout(spec.idle_timeout.0, client.execute(request)).await {
             Ok(Ok(response)) => response,
             Ok(Err(error)) => {
                 self.may_be_billed = !error.is_connect();
+                if self.may_be_billed {
+                    pool.close_idle_connections();
+                }
                 return Err(Failure::passing(format!(
                     "no answer from {}: {}",
                     url.authority(),
@@ -144,6 +148,7 @@ impl<'a> Attempt<'a> {
                 )));
             }
             Err(_) => {
+                pool.close_idle_connections();
                 return Err(Failure::passing(format!("the provider said nothing for {}", spec.idle_timeout)));
             }
         };
@@ -189,7 +194,11 @@ impl<'a> Attempt<'a> {
     async fn read(&mut self, mut on_text: impl FnMut(&str)) -> Result<(), Failure> {
         let Some((events, decoder)) = &mut self.stream else { return Ok(()) };
         while !self.reply.closed {
-            let Some(data) = events.next().await? else {
+            let event = events.next().await;
+            if matches!(event, Err(EventError::Broken(_) | EventError::Silent(_))) {
+                self.model.pool.close_idle_connections();
+            }
+            let Some(data) = event? else {
                 return decoder
                     .may_end()
                     .then_some(())

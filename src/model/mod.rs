@@ -13,6 +13,7 @@ mod ollama;
 mod openai;
 mod openai_chat;
 mod openai_responses;
+mod pool;
 mod prompt;
 mod reply;
 #[cfg(test)]
@@ -25,7 +26,7 @@ pub use reply::RawCall;
 use reqwest::header::HeaderMap;
 use serde_json::Value;
 
-use self::{cloud::Identity, prompt::Prompt, reply::Reply, window::Window};
+use self::{cloud::Identity, pool::Pool, prompt::Prompt, reply::Reply, window::Window};
 use crate::{
     accounting::Reported,
     api::{ApiFormat, ModelConfigSpec, Provider},
@@ -127,7 +128,7 @@ fn adapter_for(spec: &ModelConfigSpec) -> Box<dyn Adapter> {
 pub struct Model {
     pub spec: ModelConfigSpec,
     adapter: Box<dyn Adapter>,
-    client: reqwest::Client,
+    pool: Pool,
     url: reqwest::Url,
     credentials: Credentials,
     identity: Option<Identity>,
@@ -148,8 +149,9 @@ impl Model {
 
         let url = adapter.url(&spec).parse::<reqwest::Url>();
         let url = url.map_err(|error| ProblemKind::BundleInvalid.because(format!("baseUrl: {error}")))?;
-        let client = credentials.client(url.as_str())?;
-        Ok(Self { window: Window::of(&spec), spec, adapter, client, url, credentials, identity })
+        let pool = Pool::default();
+        pool.client(&url, &credentials)?;
+        Ok(Self { window: Window::of(&spec), spec, adapter, pool, url, credentials, identity })
     }
 
     pub fn tool_prompt_tokens(&self) -> u64 {

@@ -7,7 +7,8 @@ use crate::support::{
     client::{answer, follow_up, message, state, status_text},
     mcp::Mcp,
     process::Laptop,
-    provider::{Api, EVERY_API, Reply, Step, call, text},
+    provider::{Api, EVERY_API, Gate, Reply, Step, call, text},
+    proxy::Relay,
 };
 
 const SIGNATURE: &str = "c2lnbmVk+/8=";
@@ -257,4 +258,25 @@ async fn azure_serves_both_apis_under_v1_and_under_a_dated_version() {
         assert_eq!(state(&agent.send("Hi").await), "COMPLETED");
         assert_eq!(agent.provider.last_request().uri, path);
     }
+}
+
+#[tokio::test]
+async fn connections_that_died_unseen_cost_one_call_and_not_one_each() {
+    let relay = Relay::to("http://127.0.0.1:0").await;
+    let agent = Laptop::start(Api::OpenAI, json!({"baseUrl": format!("{}/v1", relay.url)})).await;
+    relay.retarget(&agent.provider.url);
+    let (gate, mut streams) = (Gate::new(), Vec::new());
+    for _ in 0..8 {
+        agent.provider.script([Reply::held(&gate)]);
+        streams.push(agent.begin().await.1);
+    }
+    gate.cancel();
+    for stream in streams {
+        stream.rest().await;
+    }
+
+    relay.forget();
+    let task = agent.send("Hi").await;
+    assert_eq!((state(&task), &task["metadata"][USAGE]["unreportedCalls"]), ("COMPLETED", &json!(1)));
+    assert!(agent.send("Hi").await["metadata"][USAGE]["unreportedCalls"].is_null());
 }

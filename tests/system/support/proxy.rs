@@ -99,6 +99,7 @@ struct Route {
     target: String,
     swallows_replies: bool,
     connections: CancellationToken,
+    forgettings: usize,
     /// A reply to break the connection at, and how many like it to let through first.
     fatal_reply: Option<(&'static [u8], usize)>,
 }
@@ -140,6 +141,7 @@ impl Relay {
 
     async fn carry(mut near: TcpStream, route: Arc<Mutex<Route>>) -> std::io::Result<()> {
         let target = route.lock().unwrap().target.clone();
+        let forgettings = route.lock().unwrap().forgettings;
         let mut far = TcpStream::connect(target).await?;
         near.set_nodelay(true).and(far.set_nodelay(true))?;
         let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
@@ -147,7 +149,8 @@ impl Relay {
         let replies = async {
             let mut buffer = vec![0; 65536];
             while let length @ 1.. = from_server.read(&mut buffer).await? {
-                if route.lock().unwrap().is_fatal(&buffer[..length]) {
+                let is_forgotten = route.lock().unwrap().forgettings != forgettings;
+                if is_forgotten || route.lock().unwrap().is_fatal(&buffer[..length]) {
                     break;
                 }
                 if !route.lock().unwrap().swallows_replies {
@@ -180,6 +183,11 @@ impl Relay {
 
     pub fn has_cut(&self) -> bool {
         self.route.lock().unwrap().fatal_reply.is_none()
+    }
+
+    /// Every open connection looks sound until it is next used, as behind a NAT gateway that has restarted.
+    pub fn forget(&self) {
+        self.route.lock().unwrap().forgettings += 1;
     }
 
     /// Drops every open connection.
