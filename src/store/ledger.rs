@@ -6,7 +6,7 @@ use super::{
     Ending, Result, Sequel,
     database::{Database, integer, json, text},
     failed,
-    writer::Transaction,
+    transaction::Transaction,
 };
 use crate::{
     accounting::{Call, Plan, Reservation, Shortfall},

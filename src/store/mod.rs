@@ -13,6 +13,8 @@ mod pushes;
 mod replicas;
 mod sqlite;
 mod tasks;
+mod transaction;
+mod worker;
 mod writer;
 
 pub use handle::Store;

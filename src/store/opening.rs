@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp, civil::Date};
 
-use super::{Result, failed, tasks, writer::Transaction};
+use super::{Result, failed, tasks, transaction::Transaction};
 use crate::{
     accounting::{Attribution, Call, DailySpend, Spend},
     bundle::Opening,

@@ -9,7 +9,7 @@ use super::{
     books::Books,
     database::{Database, integer, json, text, time},
     tasks::stored_task,
-    writer::Transaction,
+    transaction::Transaction,
 };
 use crate::a2a::Task;
 

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use super::{
     CONVERSATION_BYTES_MAX, Result, StoreError, StoredTask,
     database::{Database, Param, Row, integer, json, maybe_text, text, time},
-    writer::Transaction,
+    transaction::Transaction,
 };
 use crate::{
     a2a::{Task, TaskState},

@@ -1,0 +1,33 @@
+use std::{
+    cell::{RefCell, RefMut},
+    ops::Deref,
+    time::Duration,
+};
+
+use jiff::Timestamp;
+
+use super::{books::Books, database::Database};
+
+/// An operation makes its checks before it writes. So only `StoreError::Failed` leaves work half
+/// done, and that rolls the transaction back.
+pub(super) struct Transaction<'a> {
+    pub db: &'a Database,
+    pub books: RefCell<Books>,
+    pub owner: &'a str,
+    pub now: Timestamp,
+    pub connected_for: Duration,
+}
+
+impl Transaction<'_> {
+    pub fn books(&self) -> RefMut<'_, Books> {
+        self.books.borrow_mut()
+    }
+}
+
+impl Deref for Transaction<'_> {
+    type Target = Database;
+
+    fn deref(&self) -> &Database {
+        self.db
+    }
+}
