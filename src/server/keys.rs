@@ -4,18 +4,19 @@ use std::{
     collections::HashMap,
     path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, ensure};
 use jsonwebtoken::{AlgorithmFamily, DecodingKey, jwk::Jwk};
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::time::{Instant, sleep};
 
 use crate::http::{self, Trust};
 
-/// After this long, keys are fetched again so that withdrawn ones stop working.
-const KEYS_MAX_AGE: Duration = Duration::from_secs(600);
+/// Keys are fetched again, used or not, so that withdrawn ones stop working.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
 /// Anyone can send an unknown key id, so fetches are spaced.
 const FETCH_INTERVAL_MIN: Duration = Duration::from_secs(2);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,7 +27,6 @@ const VERIFIED_TOKEN_BYTES_MAX: usize = 4096;
 pub struct KeySet {
     pub issuer: String,
     keys: Vec<(String, DecodingKey)>,
-    fetched_at: Instant,
     /// The tokens that these keys have been found to sign, with their claims.
     verified: Mutex<HashMap<String, Arc<Value>>>,
 }
@@ -58,26 +58,30 @@ pub struct Keys {
 
 impl Keys {
     pub fn new(source: KeySource) -> Arc<Self> {
-        Arc::new(Self { source, known: Mutex::default(), last_fetch: Default::default() })
+        let keys = Arc::new(Self { source, known: Mutex::default(), last_fetch: Default::default() });
+        let kept = Arc::downgrade(&keys);
+        tokio::spawn(async move {
+            loop {
+                sleep(REFRESH_INTERVAL).await;
+                let Some(keys) = kept.upgrade() else { return };
+                keys.refresh().await;
+            }
+        });
+        keys
     }
 
     /// The best keys to be had for a token with this key id. Known keys keep working while their
     /// issuer is away.
-    pub async fn for_key_id(self: &Arc<Self>, id: &str) -> Option<Arc<KeySet>> {
-        let Some(set) = self.known().filter(|set| set.key(id).is_some()) else {
+    pub async fn for_key_id(&self, id: &str) -> Option<Arc<KeySet>> {
+        if self.known().is_none_or(|set| set.key(id).is_none()) {
             self.refresh().await;
-            return self.known();
-        };
-        if set.fetched_at.elapsed() > KEYS_MAX_AGE && self.last_fetch.try_lock().is_ok() {
-            let keys = self.clone();
-            tokio::spawn(async move { keys.refresh().await });
         }
-        Some(set)
+        self.known()
     }
 
     /// The claims of a token that was found valid under the present keys, and has not expired since.
     pub fn recall(&self, token: &str) -> Option<Arc<Value>> {
-        let set = self.known().filter(|set| set.fetched_at.elapsed() <= KEYS_MAX_AGE)?;
+        let set = self.known()?;
         let claims = set.verified.lock().unwrap_or_else(PoisonError::into_inner).get(token)?.clone();
         (claims["exp"].as_u64()? > jsonwebtoken::get_current_timestamp()).then_some(claims)
     }
@@ -138,7 +142,7 @@ impl Keys {
         };
         let keys =
             document(request).await?["keys"].as_array().into_iter().flatten().filter_map(usable).collect();
-        Ok(KeySet { issuer, keys, fetched_at: Instant::now(), verified: Mutex::default() })
+        Ok(KeySet { issuer, keys, verified: Mutex::default() })
     }
 }
 
@@ -154,4 +158,41 @@ pub fn issuer_of(token: &str) -> Option<String> {
 async fn document(request: reqwest::RequestBuilder) -> anyhow::Result<Value> {
     let response = request.timeout(FETCH_TIMEOUT).send().await?.error_for_status()?;
     Ok(serde_json::from_slice(&http::body_start(response, DOCUMENT_BYTES_MAX).await)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+    use axum::{Json, Router};
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_withdrawn_key_is_dropped_though_nobody_calls() {
+        static KEY_ID: AtomicU8 = AtomicU8::new(1);
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let issuer = format!("http://{}", listener.local_addr().unwrap());
+        let url = issuer.clone();
+        let both_documents = async move || {
+            let key =
+                json!({"kty": "RSA", "kid": KEY_ID.load(Relaxed).to_string(), "n": "AQAB", "e": "AQAB"});
+            Json(json!({"jwks_uri": url, "keys": [key]}))
+        };
+        tokio::spawn(axum::serve(listener, Router::new().fallback(both_documents)).into_future());
+        let keys = Keys::new(KeySource::Oidc { issuer });
+        assert!(keys.for_key_id("1").await.unwrap().key("1").is_some());
+
+        KEY_ID.store(2, Relaxed);
+        tokio::time::pause();
+        tokio::time::advance(REFRESH_INTERVAL).await;
+        tokio::time::resume();
+        let dropped = async {
+            while keys.known().unwrap().key("1").is_some() {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), dropped).await.unwrap();
+    }
 }
