@@ -1,7 +1,10 @@
 //! Keeps the process within its memory limit. New work is refused first, and then large replies are
 //! cut off, so that the kernel never has to kill it with everything that it runs.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use cap::Cap;
 use mimalloc::MiMalloc;
@@ -53,13 +56,17 @@ fn purge_if_pressed() {
     let is_pressed = allocated() > LIMIT.load(Relaxed) / if was_pressed { 16 } else { 8 };
     if is_pressed != was_pressed {
         IS_PRESSED.store(is_pressed, Relaxed);
-        purge_at_once(is_pressed);
+        mimalloc::collect(true);
+        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, if is_pressed { 0 } else { 1000 });
     }
 }
 
-pub fn purge_at_once(is_on: bool) {
-    mimalloc::collect(true);
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, if is_on { 0 } else { 1000 });
+/// For work that comes in bursts, as an idle allocator gives nothing back.
+pub async fn purge_every(interval: Duration) {
+    loop {
+        tokio::time::sleep(interval).await;
+        mimalloc::collect(true);
+    }
 }
 
 impl Need {

@@ -65,8 +65,7 @@ pub struct Args {
 
 pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     args.logging.start_for_machines();
-    // Its work comes in bursts, and an idle allocator purges nothing.
-    memory::purge_at_once(true);
+    tokio::spawn(memory::purge_every(std::time::Duration::from_secs(2)));
     let mut signals = StopSignals::listen()?;
     let client = cluster.connect().await?.client;
     let installation = Installation::from(args.installation);

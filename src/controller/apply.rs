@@ -1,13 +1,14 @@
 //! Makes the cluster's objects match an Agent's children, touching only what is the Agent's.
 
 use std::{
+    borrow::Cow,
     collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use kube::{
-    Api, ResourceExt,
+    Api, Client, ResourceExt,
     api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
 };
 use serde_json::json;
@@ -188,7 +189,7 @@ impl Applier<'_> {
         live: Option<Arc<DynamicObject>>,
     ) -> kube::Result<Arc<DynamicObject>> {
         let mut params = PatchParams::apply(MANAGER);
-        let mut object = child.object.clone();
+        let mut object = Cow::Borrowed(&child.object);
         if let Some(live) = live {
             let last = self.applied.versions.get(&child.kind);
             let is_our_last_write =
@@ -200,7 +201,7 @@ impl Applier<'_> {
                 return Ok(live);
             }
             // Force applies only to the very object whose ownership was checked.
-            object["metadata"]["uid"] = json!(live.uid());
+            object.to_mut()["metadata"]["uid"] = json!(live.uid());
             params = params.force();
         }
         let written = self.api(child.kind).patch(&child.name, &params, &Patch::Apply(&object)).await?;
@@ -217,15 +218,8 @@ impl Applier<'_> {
                 !is_wanted && (kind != ChildKind::ServiceAccount || name != self.agent.service_account_name())
             };
             for live in self.context.watches.children(kind).objects(&Key::of(self.agent), is_stray) {
-                if !self.owns(&live) || live.metadata.deletion_timestamp.is_some() {
-                    continue;
-                }
-                let name = live.name_any();
-                let only_this = Preconditions { uid: live.uid(), resource_version: None };
-                match self.api(kind).delete(&name, &DeleteParams::background().preconditions(only_this)).await
-                {
-                    Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => {}
-                    outcome => drop(outcome?),
+                if self.owns(&live) {
+                    delete_child(&self.context.client, kind, &live).await?;
                 }
             }
         }
@@ -238,6 +232,20 @@ impl Applier<'_> {
 
     fn api(&self, kind: ChildKind) -> Api<DynamicObject> {
         Api::namespaced_with(self.context.client.clone(), self.agent.namespace_name(), &kind.resource())
+    }
+}
+
+/// Deletes this very object, and no namesake that has taken its place.
+pub(super) async fn delete_child(client: &Client, kind: ChildKind, live: &DynamicObject) -> kube::Result<()> {
+    if live.metadata.deletion_timestamp.is_some() {
+        return Ok(());
+    }
+    let api =
+        Api::<DynamicObject>::namespaced_with(client.clone(), &Key::of(live).namespace, &kind.resource());
+    let only_this = Preconditions { uid: live.uid(), resource_version: None };
+    match api.delete(&live.name_any(), &DeleteParams::background().preconditions(only_this)).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
+        outcome => outcome.map(drop),
     }
 }
 

@@ -4,15 +4,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::{
-    Api, Client, ResourceExt,
-    api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, Preconditions},
-    core::ApiResource,
+    Client, ResourceExt,
+    api::{ListParams, Patch, PatchParams},
 };
 use serde_json::json;
 
 use super::{
-    GuardedAgent, Key, Scope, budgets, converge::Findings, health::Health, publish, reconcile::Pass, records,
-    scrape::Reading,
+    GuardedAgent, Key, Scope, apply::delete_child, budgets, converge::Findings, health::Health, publish,
+    reconcile::Pass, records,
 };
 use crate::{
     api::Agent,
@@ -43,9 +42,7 @@ impl Pass<'_> {
         let is_overdue = self.notes.departing_since.get_or_insert_with(std::time::Instant::now).elapsed()
             > agent.drain_timeout().0 + PATIENCE;
         self.revisit_within(POLL_INTERVAL);
-        let is_connecting =
-            self.staying_pods().any(|pod| pod.is_ready && self.reading(pod) == Some(&Reading::Connecting));
-        if !is_overdue && (is_connecting || agent.finalizers().iter().any(|name| name == "orphan")) {
+        if !is_overdue && (self.is_connecting() || agent.finalizers().iter().any(|name| name == "orphan")) {
             return Ok(());
         }
         let mut is_orphaned = false;
@@ -54,20 +51,8 @@ impl Pass<'_> {
                 .owner_references()
                 .iter()
                 .all(|owner| Some(&owner.uid) != agent.metadata.uid.as_ref());
-            if !is_orphaned && deployment.metadata.deletion_timestamp.is_none() {
-                let only_this = Preconditions { uid: deployment.uid(), resource_version: None };
-                let deployments = Api::<DynamicObject>::namespaced_with(
-                    context.client.clone(),
-                    &self.key.namespace,
-                    &ChildKind::Deployment.resource(),
-                );
-                match deployments
-                    .delete(&deployment.name_any(), &DeleteParams::background().preconditions(only_this))
-                    .await
-                {
-                    Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => {}
-                    outcome => drop(outcome?),
-                }
+            if !is_orphaned {
+                delete_child(&context.client, ChildKind::Deployment, &deployment).await?;
             }
         }
         let has_spoken = |pod| self.report(pod).is_some_and(|report| report.is_final);
@@ -105,7 +90,10 @@ pub(super) async fn release(client: &Client, agent: &impl ResourceExt) -> kube::
     let path = format!("/metadata/finalizers/{position}");
     let steps = json!([{"op": "test", "path": path, "value": FINALIZER}, {"op": "remove", "path": path}]);
     let patch = Patch::<()>::Json(serde_json::from_value(steps).map_err(kube::Error::SerdeError)?);
-    match agents(client, agent).patch(&agent.name_any(), &PatchParams::default(), &patch).await {
+    match publish::agents(client, &Key::of(agent))
+        .patch(&agent.name_any(), &PatchParams::default(), &patch)
+        .await
+    {
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
         outcome => outcome.map(drop),
     }
@@ -114,15 +102,10 @@ pub(super) async fn release(client: &Client, agent: &impl ResourceExt) -> kube::
 async fn set_finalizers(client: &Client, agent: &Agent, finalizers: Vec<String>) -> kube::Result<()> {
     let patch = json!({"metadata": {"resourceVersion": agent.resource_version(), "finalizers": finalizers}});
     let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-    agents(client, agent).patch(&agent.name_any(), &params, &Patch::Merge(patch)).await.map(drop)
-}
-
-fn agents(client: &Client, agent: &impl ResourceExt) -> Api<DynamicObject> {
-    Api::namespaced_with(
-        client.clone(),
-        &agent.namespace().unwrap_or_default(),
-        &ApiResource::erase::<Agent>(&()),
-    )
+    publish::agents(client, &Key::of(agent))
+        .patch(&agent.name_any(), &params, &Patch::Merge(patch))
+        .await
+        .map(drop)
 }
 
 /// Lets every Agent be deleted with no controller, and marks its books as stale until one reads them again.

@@ -13,6 +13,7 @@ mod entries;
 mod fragments;
 mod health;
 mod leader;
+mod lineage;
 mod live;
 mod metrics;
 mod pods;

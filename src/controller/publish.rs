@@ -220,6 +220,6 @@ pub(super) async fn unreadable(context: &Context, agent: &GuardedAgent, error: &
     agents(&context.client, &key).patch_status(&key.name, &PatchParams::default(), &patch).await.map(drop)
 }
 
-fn agents(client: &Client, key: &Key) -> Api<DynamicObject> {
+pub(super) fn agents(client: &Client, key: &Key) -> Api<DynamicObject> {
     Api::namespaced_with(client.clone(), &key.namespace, &ApiResource::erase::<Agent>(&()))
 }

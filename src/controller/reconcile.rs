@@ -121,10 +121,8 @@ impl Pass<'_> {
             return Ok(Some(wait));
         }
         // A controller that has just started knows no better than the status does.
-        let is_connecting =
-            self.staying_pods().any(|pod| pod.is_ready && self.reading(pod) == Some(&Reading::Connecting));
         let observed = self.agent.status.as_ref().and_then(|status| status.observed_generation);
-        let is_news = !(is_connecting && observed == self.agent.metadata.generation);
+        let is_news = !(self.is_connecting() && observed == self.agent.metadata.generation);
         // The finalizer changes the resource version, and the next pass has the new one.
         if !self.hold_deletion().await? && is_news {
             self.publish(findings).await?;
@@ -145,7 +143,11 @@ impl Pass<'_> {
         let has_news =
             generation != self.agent.metadata.generation || self.pods.iter().any(|pod| pod.is_running);
         let is_burst = lock(&self.context.last_birth).elapsed() < BURST_GAP && age < FIRST_STATUS_DELAY_MAX;
-        (is_new && !has_news && is_burst).then_some(BURST_GAP + age / 2)
+        (is_new && !has_news && is_burst).then(|| (BURST_GAP + age / 2).min(FIRST_STATUS_DELAY_MAX - age))
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        self.staying_pods().any(|pod| pod.is_ready && self.reading(pod) == Some(&Reading::Connecting))
     }
 
     pub fn staying_pods(&self) -> impl Iterator<Item = &PodFacts> {

@@ -1,10 +1,6 @@
 //! Everything that the controller watches, and which Agents each change concerns.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    fmt::Debug,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use k8s_openapi::api::{
@@ -25,7 +21,7 @@ use tokio::sync::watch;
 
 use super::{
     GuardedAgent, Key, Scope, Trigger, budgets::GuardedBudget, cache::Cache, fragments::FragmentCache,
-    live::Packed, pods::PodFacts,
+    lineage::Lineage, live::Packed, pods::PodFacts,
 };
 use crate::{
     api::{Agent, ModelConfig, ToolServer},
@@ -59,7 +55,7 @@ impl Watches {
         let ours = || everything().labels(&format!("{MANAGED_BY_LABEL}={MANAGER},{AGENT_LABEL}"));
 
         let (agents, mut writer) = reflector::store::<GuardedAgent>();
-        let known = agents.clone();
+        let (known, mut lineage) = (agents.clone(), Lineage::default());
         feeds.add(scope.api(client), everything(), move |event| {
             // A relist may have dropped Agents, whose notes must go too.
             let mut concerned =
@@ -71,8 +67,9 @@ impl Watches {
                 _ => true,
             };
             writer.apply_watcher_event(&event);
+            lineage.update(&event);
             concerned.extend(affected(&event, &known, |agent| {
-                if has_new_spec { with_ancestors(&known, Key::of(agent)) } else { vec![Key::of(agent)] }
+                if has_new_spec { lineage.with_ancestors(Key::of(agent)) } else { vec![Key::of(agent)] }
             }));
             concerned
         });
@@ -240,22 +237,6 @@ fn affected<K>(
         Event::Apply(object) | Event::Delete(object) => users_of(object),
         Event::InitDone => agents.state().iter().map(|agent| Key::of(&**agent)).collect(),
         Event::Init | Event::InitApply(_) => Vec::new(),
-    }
-}
-
-/// The Agent and all that delegate to it, however indirectly: its spec may make or break their cycle.
-fn with_ancestors(agents: &Store<GuardedAgent>, agent: Key) -> Vec<Key> {
-    let mut found = HashSet::from([agent]);
-    loop {
-        let before = found.len();
-        let is_found = |(namespace, name): (&str, &str)| {
-            found.contains(&Key { namespace: namespace.into(), name: name.into() })
-        };
-        let parents = keys(agents, |agent| agent.delegates().any(is_found));
-        found.extend(parents);
-        if found.len() == before {
-            return found.into_iter().collect();
-        }
     }
 }
 
