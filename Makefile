@@ -42,7 +42,7 @@ bench: can-host tools image ## Measure speed and memory; see docs/benchmarks.md 
 	set -e; ulimit -n 20000; export CARDINAL_IMAGE=$(ARCHIVE); \
 	for section in $(filter $(or $(ONLY),%),speed memory growth interfaces tokenizer trees commands); do \
 		$(BENCH) -- $$section $(KAGENT); done; \
-	for section in $(filter $(or $(ONLY),%),installed fleet idle pods); do \
+	for section in $(filter $(or $(ONLY),%),installed fleet fleet-growth floor-growth idle pods); do \
 		$(BENCH) $(call in_cluster,bench,$(ARCHIVE)) -- $$section $(KAGENT); done
 
 conformance: ## Run the A2A compatibility kit; KIT is its folder, with its .venv

@@ -5,7 +5,7 @@ use std::{cell::RefCell, ops::Range, time::Instant};
 use serde_json::Value;
 
 use crate::{
-    measure::{cpu_ms, ms_since},
+    measure::{cpu_ms, ms_since, percentile},
     support::{
         client::Client,
         provider::{Reply, Step, text},
@@ -23,13 +23,12 @@ pub fn answer(chunks: usize) -> Reply {
     )
 }
 
-/// One entry a round in the first two, and one a task in the others.
+/// Each has one entry a round.
 #[derive(Default)]
 pub struct Samples {
     pub rates: Vec<f64>,
     pub cpus: Vec<f64>,
-    pub latencies: Vec<f64>,
-    pub first_tokens: Vec<f64>,
+    first_tokens: Vec<Vec<f64>>,
 }
 
 impl Samples {
@@ -41,49 +40,50 @@ impl Samples {
         numbers: Range<usize>,
         work: impl AsyncFn(usize) -> Option<f64>,
     ) {
-        let (count, numbers, samples) = (numbers.len() as f64, RefCell::new(numbers), RefCell::new(self));
+        let (count, numbers, first_tokens) =
+            (numbers.len() as f64, RefCell::new(numbers), RefCell::new(Vec::new()));
         let client = async |_| {
             while let Some(number) = { numbers.borrow_mut().next() } {
-                let sent = Instant::now();
                 let first_token = work(number).await;
-                samples.borrow_mut().first_tokens.extend(first_token);
-                samples.borrow_mut().latencies.push(ms_since(sent));
+                first_tokens.borrow_mut().extend(first_token);
             }
         };
         let cpu = || pids.iter().copied().map(cpu_ms).sum::<f64>();
         let (started, cpu_before) = (Instant::now(), cpu());
         futures::future::join_all((0..clients).map(client)).await;
-        samples.borrow_mut().rates.push(count / started.elapsed().as_secs_f64());
-        samples.borrow_mut().cpus.push((cpu() - cpu_before) / count);
+        self.rates.push(count / started.elapsed().as_secs_f64());
+        self.cpus.push((cpu() - cpu_before) / count);
+        self.first_tokens.push(first_tokens.take());
+    }
+
+    /// Each round's percentile.
+    pub fn first_tokens_at(&self, share: f64) -> Vec<f64> {
+        self.first_tokens.iter().map(|round| percentile(round, share)).collect()
     }
 }
 
 /// Reads a stream, and checks that it has every chunk and `ending`. Gives the time to the first chunk.
-pub async fn read_stream(
-    request: reqwest::RequestBuilder,
-    chunks: usize,
-    ending: &str,
-) -> anyhow::Result<Option<f64>> {
+pub async fn read_stream(request: reqwest::RequestBuilder, chunks: usize, ending: &str) -> Option<f64> {
     let sent = Instant::now();
-    let mut response = request.send().await?;
+    let mut response = request.send().await.unwrap();
     let (mut body, mut first_token) = (Vec::new(), None);
-    while let Some(bytes) = response.chunk().await? {
+    while let Some(bytes) = response.chunk().await.unwrap() {
         if first_token.is_none() && memchr::memmem::find(&bytes, CHUNK.as_bytes()).is_some() {
             first_token = Some(ms_since(sent));
         }
         body.extend_from_slice(&bytes);
     }
     let count = |text: &str| memchr::memmem::find_iter(&body, text).count();
-    anyhow::ensure!(
+    assert!(
         count(CHUNK) == chunks && count(ending) > 0,
         "…{}",
         String::from_utf8_lossy(&body[body.len().saturating_sub(900)..])
     );
-    Ok(first_token)
+    first_token
 }
 
 pub async fn stream(client: &Client, params: Value, chunks: usize) -> Option<f64> {
-    read_stream(client.request("SendStreamingMessage", params), chunks, "TASK_STATE_COMPLETED").await.unwrap()
+    read_stream(client.request("SendStreamingMessage", params), chunks, "TASK_STATE_COMPLETED").await
 }
 
 /// A request of A2A 0.3, which both products speak.
@@ -106,5 +106,5 @@ pub async fn stream_v03(
     conversation: Option<&str>,
     chunks: usize,
 ) -> Option<f64> {
-    read_stream(request_v03(client, question, conversation), chunks, COMPLETED_V03).await.unwrap()
+    read_stream(request_v03(client, question, conversation), chunks, COMPLETED_V03).await
 }

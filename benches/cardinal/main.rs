@@ -18,6 +18,8 @@ mod rig;
 mod support;
 mod versus;
 
+use versus::fleet::Maker;
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let (flags, words): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|arg| arg.starts_with('-'));
@@ -38,6 +40,8 @@ async fn main() {
         "commands" => commands::run().await,
         "installed" => versus::installed::run(&kagent).await,
         "fleet" => versus::fleet::run(&kagent).await,
+        "fleet-growth" => versus::fleet::growth(Maker::Cardinal, &kagent).await,
+        "floor-growth" => versus::fleet::growth(Maker::PlainClient, &kagent).await,
         "idle" => idle::run().await,
         "pods" => pods::run().await,
         "pass-through" => versus::floor::pass_through(word(1)).await,

@@ -11,6 +11,7 @@ use kube::{
     runtime::{WatchStreamExt, watcher},
 };
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::Kagent;
 use crate::{
@@ -24,7 +25,6 @@ use crate::{
     },
 };
 
-const ROUNDS: usize = 3;
 const AT_ONCE: usize = 32;
 
 pub fn api(client: &Client, namespace: &str, object: &Value) -> Api<DynamicObject> {
@@ -117,6 +117,7 @@ impl Costs {
         controller: Option<Process>,
     ) {
         let pid = controller.as_ref().map(|process| process.child.id());
+        let agents = api(client, &namespace.name, &objects[0]);
         let (started, cpu_before) = (Instant::now(), pid.map(cpu_ms));
         tokio::join!(
             create_all(client, &namespace.name, objects),
@@ -124,11 +125,13 @@ impl Costs {
         );
         self.0[0].push(started.elapsed().as_secs_f64());
         let (Some(pid), Some(cpu_before)) = (pid, cpu_before) else { return };
-        // Statuses are still being written.
+        // The CPU includes the statuses, which are written later.
+        let has_status = |agent: &DynamicObject| agent.data["status"]["conditions"].is_array();
         until(async || {
             let before = cpu_ms(pid);
             tokio::time::sleep(std::time::Duration::from_secs(3)).await;
             cpu_ms(pid) - before < 20.0
+                && agents.list(&Default::default()).await.unwrap().iter().all(has_status)
         })
         .await;
         self.0[1].push((cpu_ms(pid) - cpu_before) / 1000.0);
@@ -136,53 +139,89 @@ impl Costs {
     }
 }
 
-pub async fn run(kagent: &Kagent) {
-    let (database, dir, client) = (Postgres::on(NODE).await, scratch_dir(), quieten_cluster().await);
-    let [mut ours, mut theirs, mut floor, mut many, mut floor_of_many] = <[Costs; 5]>::default();
-    let agents = |count| names(count).map(|name| agent(&name, json!({}))).collect::<Vec<_>>();
-    let measure_ours = async |costs: &mut Costs, name: &str, count| {
-        let namespace = Namespace::create(name).await;
-        namespace.apply(&[namespace.model(json!({}))]).await;
-        let controller = start_controller(dir.path(), &namespace).await;
-        costs.add(&client, &namespace, count, agents(count), Some(controller)).await;
-    };
-    let measure_floor = async |costs: &mut Costs, name: &str, count| {
-        let namespace = Namespace::create(name).await;
-        let mut objects = [agents(count), vec![namespace.model(json!({}))]].concat();
-        let compiled =
-            execute(CARDINAL, &["compile", "-n", name, "-o", "json", "-f", "-"], &list(&objects)).await;
-        objects.append(
-            serde_json::from_str::<Value>(&stdout(&compiled)).unwrap()["items"].as_array_mut().unwrap(),
-        );
-        costs.add(&client, &namespace, count, objects, None).await;
-    };
-    for round in 0..ROUNDS {
-        measure_ours(&mut ours, &format!("ours-{round}"), 1000).await;
+#[derive(Clone, Copy)]
+pub enum Maker {
+    Cardinal,
+    Kagent,
+    PlainClient,
+}
 
-        let namespace = Namespace::create(&format!("theirs-{round}")).await;
-        if let Some(controller) = kagent.control(dir.path(), &namespace, &database).await {
-            let agents = names(1000).map(|name| Kagent::agent(&name, "Be brief.")).collect();
-            theirs.add(&client, &namespace, 1000, agents, Some(controller)).await;
+const TITLES: [&str; 3] =
+    ["Seconds until all children are made", "The controller's CPU, s", "Its private memory, MiB"];
+
+struct Site<'a> {
+    client: Client,
+    database: Postgres,
+    dir: TempDir,
+    kagent: &'a Kagent,
+}
+
+impl<'a> Site<'a> {
+    async fn new(kagent: &'a Kagent) -> Self {
+        Self {
+            database: Postgres::on(NODE).await,
+            dir: scratch_dir(),
+            client: quieten_cluster().await,
+            kagent,
         }
-
-        measure_floor(&mut floor, &format!("floor-{round}"), 1000).await;
     }
-    measure_ours(&mut many, "many", 5000).await;
-    measure_floor(&mut floor_of_many, "floor-of-many", 5000).await;
 
+    async fn measure(&self, maker: Maker, count: usize, costs: &mut Costs) {
+        let name = format!("fleet-{}-{count}-{}", maker as u8, costs.0[0].len());
+        let namespace = Namespace::create(&name).await;
+        let mut objects: Vec<_> = names(count).map(|name| agent(&name, json!({}))).collect();
+        let controller = match maker {
+            Maker::Cardinal => {
+                namespace.apply(&[namespace.model(json!({}))]).await;
+                Some(start_controller(self.dir.path(), &namespace).await)
+            }
+            Maker::Kagent => {
+                let Some(controller) = self.kagent.control(self.dir.path(), &namespace, &self.database).await
+                else {
+                    return;
+                };
+                objects = names(count).map(|name| Kagent::agent(&name, "Be brief.")).collect();
+                Some(controller)
+            }
+            Maker::PlainClient => {
+                objects.push(namespace.model(json!({})));
+                let compiled =
+                    execute(CARDINAL, &["compile", "-n", &name, "-o", "json", "-f", "-"], &list(&objects))
+                        .await;
+                objects.append(
+                    serde_json::from_str::<Value>(&stdout(&compiled)).unwrap()["items"]
+                        .as_array_mut()
+                        .unwrap(),
+                );
+                None
+            }
+        };
+        costs.add(&self.client, &namespace, count, objects, controller).await;
+    }
+}
+
+pub async fn run(kagent: &Kagent) {
+    let (site, mut costs) = (Site::new(kagent).await, <[Costs; 3]>::default());
+    let mut makers = [Maker::Cardinal, Maker::Kagent, Maker::PlainClient];
+    // The cluster grows fuller, so each goes first once.
+    for _ in 0..makers.len() {
+        for maker in makers {
+            site.measure(maker, 1000, &mut costs[maker as usize]).await;
+        }
+        makers.rotate_left(1);
+    }
     table(&["1,000 Agents applied", "Cardinal", "kagent", "kagent ÷ Cardinal", "A plain parallel client"]);
-    let titles =
-        ["Seconds until all children are made", "The controller's CPU, s", "Its private memory, MiB"];
-    for (index, title) in titles.into_iter().enumerate() {
-        versus_row(title, [&ours, &theirs, &floor].map(|costs| &costs.0[index][..]), false);
+    for (index, title) in TITLES.into_iter().enumerate() {
+        versus_row(title, costs.each_ref().map(|costs| &costs.0[index][..]), false);
     }
-    table(&["5,000 Agents applied, once", "Cardinal", "× 1,000"]);
-    for ((title, many), few) in titles.iter().zip(&many.0).zip(&ours.0) {
-        println!("| {title} | {} | {} |", spread(many), ratio(many, few));
+}
+
+pub async fn growth(maker: Maker, kagent: &Kagent) {
+    let (site, [mut few, mut many]) = (Site::new(kagent).await, <[Costs; 2]>::default());
+    site.measure(maker, 1000, &mut few).await;
+    site.measure(maker, 5000, &mut many).await;
+    table(&["Applied once", "1,000 Agents", "5,000", "×"]);
+    for ((title, few), many) in TITLES.iter().zip(&few.0).zip(&many.0).filter(|(_, many)| !many.is_empty()) {
+        println!("| {title} | {} | {} | {} |", spread(few), spread(many), ratio(many, few));
     }
-    println!(
-        "| The plain client's seconds | {} | {} |",
-        spread(&floor_of_many.0[0]),
-        ratio(&floor_of_many.0[0], &floor.0[0])
-    );
 }

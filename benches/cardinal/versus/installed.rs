@@ -1,16 +1,13 @@
 //! Both products as they are installed: real pods, with kagent's tasks in PostgreSQL.
 
-use std::{
-    cell::RefCell,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use super::Kagent;
 use crate::{
-    load::{COMPLETED_V03, Samples, answer, read_stream, request_v03},
-    measure::{ms_since, percentile, ratio, spread, table, until, versus_row},
+    load::{COMPLETED_V03, Samples, answer, request_v03, stream_v03},
+    measure::{ms_since, ratio, spread, table, until, versus_row},
     rig::priced,
     support::{
         agent,
@@ -117,22 +114,18 @@ async fn load(ours: &Namespace, theirs: Option<&Namespace>, database: &Postgres)
             Client::new(&format!("http://agent-0.{}.svc:8080", theirs.name)),
             process_id(&pods["items"][0]).await,
         );
-        entrants.push(("kagent on PostgreSQL", client, pid.unwrap(), 256, Samples::default()));
+        // It opens a connection for each event that it stores, and would run out of ports.
+        let in_its_pod = ["-n", "-t", &pid.unwrap().to_string(), "sysctl", "net.ipv4.tcp_max_tw_buckets=0"];
+        stdout(&execute("nsenter", &in_its_pod, "").await);
+        entrants.push(("kagent on PostgreSQL", client, pid.unwrap(), 1024, Samples::default()));
     }
     for namespace in theirs.into_iter().chain([ours]) {
         let reply = answer(20);
         namespace.provider.under_load(move |_| reply.clone());
     }
-    let failures = RefCell::new(Vec::new());
     for _ in 0..ROUNDS {
-        for (title, client, pid, count, samples) in &mut entrants {
-            let task = async |_| {
-                let outcome = read_stream(request_v03(client, "Hi", None), 20, COMPLETED_V03).await;
-                outcome
-                    .map_err(|error| failures.borrow_mut().push(format!("{title}: {error:#}")))
-                    .ok()
-                    .flatten()
-            };
+        for (_, client, pid, count, samples) in &mut entrants {
+            let task = async |_| stream_v03(client, "Hi", None, 20).await;
             samples.add_round(&[*pid], 256, 0..*count, task).await;
         }
     }
@@ -143,16 +136,11 @@ async fn load(ours: &Namespace, theirs: Option<&Namespace>, database: &Postgres)
         "The pod's CPU ms a task",
         "First token, p99 ms",
     ]);
-    for (title, _, _, count, Samples { rates, cpus, first_tokens, .. }) in &entrants {
-        let tails: Vec<_> = first_tokens.chunks(*count).map(|round| percentile(round, 0.99)).collect();
+    for (title, _, _, _, samples @ Samples { rates, cpus, .. }) in &entrants {
+        let tails = samples.first_tokens_at(0.99);
         let lead = ratio(rates, &entrants.last().unwrap().4.rates);
         println!("| {title} | {} | {lead} | {} | {} |", spread(rates), spread(cpus), spread(&tails));
     }
-    let failures = failures.into_inner();
-    assert!(failures.iter().all(|failure| failure.starts_with("kagent")), "{failures:?}");
-    failures.first().inspect(|first| {
-        println!("\n{} of kagent's tasks failed, and are counted as done. {first}", failures.len())
-    });
     println!(
         "\nUnder a Budget, a task takes {} times the CPU.",
         ratio(&entrants[1].4.cpus, &entrants[0].4.cpus)

@@ -6,13 +6,13 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::Kagent;
 use crate::{
     load::{Samples, answer, read_stream, request_v03, stream_v03},
-    measure::{figure, ms_since, percentile, private_mib, table, versus_row},
+    measure::{figure, ms_since, private_mib, table, versus_row},
     rig::priced,
     support::{
         agent,
@@ -24,6 +24,7 @@ use crate::{
 };
 
 const ROUNDS: usize = 3;
+const TOKENS_A_CALL: u64 = 110;
 const OPEN_STREAMS: usize = 5000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +35,7 @@ enum Work {
     Chain,
     LateTurn,
     LargePrompt,
+    OpenStreams,
 }
 
 const WORKS: [(Work, &str); 6] = [
@@ -56,6 +58,7 @@ enum Product {
 struct Entrant {
     product: Product,
     provider: Provider,
+    server: Mcp,
     agents: Vec<(Process, Client)>,
     conversations: Vec<String>,
     _files: Vec<(Option<Pod>, TempDir)>,
@@ -64,6 +67,22 @@ struct Entrant {
 impl Work {
     fn chunks(self) -> usize {
         if self == Self::LongAnswer { 2000 } else { 20 }
+    }
+
+    fn calls(self) -> u64 {
+        match self {
+            Self::ToolRounds => 6,
+            Self::Chain => 5,
+            _ => 1,
+        }
+    }
+
+    /// Under its default limit, a pod turns some of these away.
+    fn deployment(self) -> Value {
+        match self {
+            Self::LargePrompt | Self::OpenStreams => json!({"resources": {"limits": {"memory": "16Gi"}}}),
+            _ => json!({}),
+        }
     }
 
     /// The tasks in a round, at 256 clients and at one.
@@ -107,8 +126,8 @@ impl Entrant {
                         let header = json!({"name": "Authorization", "value": format!("Bearer {}", token.as_ref().unwrap())});
                         json!({"agent": {"name": "child", "url": url, "headers": [header]}})
                     }));
-                    // kagent always offers ask_user, and has no limit on its memory here.
-                    let spec = json!({"tools": tools, "askUser": true, "deployment": {"resources": {"limits": {"memory": "16Gi"}}}});
+                    // kagent always offers ask_user.
+                    let spec = json!({"tools": tools, "askUser": true, "deployment": work.deployment()});
                     let objects = [provider.model(Api::OpenAI, priced()), agent("helper", spec), server.resource("tools", json!({}))];
                     pod.insert(Pod::prepare(&objects).await).serve().await
                 }
@@ -128,7 +147,7 @@ impl Entrant {
             });
             files.push((pod, dir));
         }
-        Some(Self { product, provider, agents, conversations: Vec::new(), _files: files })
+        Some(Self { product, provider, server, agents, conversations: Vec::new(), _files: files })
     }
 
     fn pids(&self) -> Vec<u32> {
@@ -142,9 +161,7 @@ impl Entrant {
     async fn task(&self, work: Work, question: &str, number: usize) -> Option<f64> {
         match self.product {
             Product::PassThrough => {
-                read_stream(request_v03(self.client(), question, None), work.chunks(), "[DONE]")
-                    .await
-                    .unwrap()
+                read_stream(request_v03(self.client(), question, None), work.chunks(), "[DONE]").await
             }
             _ => {
                 let conversation = self.conversations.get(number % self.conversations.len().max(1));
@@ -166,6 +183,13 @@ impl Entrant {
         };
         Samples::default().add_round(&[], 32, 0..256, hold).await;
         Work::LateTurn.script(&self.provider);
+    }
+
+    /// A refused tool or child would also end in a whole answer.
+    fn check_work(&self, work: Work, tasks: u64, billed_before: u64) {
+        assert_eq!(self.provider.billed_tokens() - billed_before, tasks * work.calls() * TOKENS_A_CALL);
+        let runs = self.server.with(|books| books.runs.drain(..).count()) as u64;
+        assert_eq!(runs, if work == Work::ToolRounds { 5 * tasks } else { 0 });
     }
 
     async fn check_books(&self) {
@@ -198,11 +222,13 @@ async fn race(work: Work, kagent: &Kagent) -> [[Samples; 2]; 3] {
                 let (numbers, task) = (round * count..(round + 1) * count, async |number| {
                     entrant.task(work, &question, number).await
                 });
+                let billed_before = entrant.provider.billed_tokens();
                 if count > 0 {
                     samples[entrant.product as usize][index]
                         .add_round(&entrant.pids(), clients, numbers, task)
                         .await;
                 }
+                entrant.check_work(work, count as u64, billed_before);
             }
         }
     }
@@ -229,12 +255,7 @@ pub async fn speed(kagent: &Kagent, filter: &str) {
     let Some(plain) = plain else { return };
     table(&["One call of 20 chunks", "Cardinal", "kagent", "Cardinal's lead", "Pass-through"]);
     versus_row("Tasks a second, 256 clients", plain.each_ref().map(|it| &it[0].rates[..]), true);
-    let medians = plain.each_ref().map(|[_, one]| {
-        one.first_tokens
-            .chunks((one.first_tokens.len() / ROUNDS).max(1))
-            .map(|it| percentile(it, 0.5))
-            .collect::<Vec<_>>()
-    });
+    let medians = plain.each_ref().map(|[_, one]| one.first_tokens_at(0.5));
     versus_row("First token, one client, ms", medians.each_ref().map(|it| &it[..]), false);
 }
 
@@ -242,7 +263,7 @@ pub async fn memory(kagent: &Kagent) {
     let [mut starts, mut idle, mut streams] = <[[Vec<f64>; 2]; 3]>::default();
     for _ in 0..ROUNDS {
         for product in [Product::Cardinal, Product::Kagent] {
-            let Some(entrant) = Entrant::start(product, Work::Plain, kagent).await else { continue };
+            let Some(entrant) = Entrant::start(product, Work::OpenStreams, kagent).await else { continue };
             tokio::time::sleep(Duration::from_secs(1)).await;
             let (before, gate) = (private_mib(entrant.pids()[0]), Gate::new());
             idle[product as usize].push(before);
