@@ -144,6 +144,11 @@ impl Agent {
         references.map(|it| (it.namespace.as_deref().unwrap_or(self.namespace_name()), &*it.name))
     }
 
+    /// Whether no controller has reported on it yet.
+    pub fn is_new(&self) -> bool {
+        self.status.as_ref().is_none_or(|status| status.conditions.is_empty())
+    }
+
     pub fn replicas(&self) -> u64 {
         self.spec.deployment.as_ref().and_then(|workload| workload.replicas).map_or(1, |replicas| replicas.0)
     }

@@ -25,9 +25,9 @@ const PROGRESS_DEADLINE: Duration = Duration::seconds(300);
 pub enum ChildKind {
     ConfigMap,
     ServiceAccount,
+    Service,
     Claim,
     Deployment,
-    Service,
     DisruptionBudget,
 }
 
@@ -35,9 +35,9 @@ impl ChildKind {
     pub const ALL: [Self; 6] = [
         Self::ConfigMap,
         Self::ServiceAccount,
+        Self::Service,
         Self::Claim,
         Self::Deployment,
-        Self::Service,
         Self::DisruptionBudget,
     ];
 
@@ -102,6 +102,10 @@ pub fn children(
             json!({"metadata": {"annotations": unless_empty(&workload.service_account_annotations)}}),
         ));
     }
+    // The port serves HTTP/1.1 and gRPC, so it names no protocol for a mesh to hold it to.
+    let port = json!({"name": "a2a", "port": PORT, "targetPort": "http", "protocol": "TCP"});
+    let service = json!({"spec": {"type": "ClusterIP", "selector": selector(agent), "ports": [port]}});
+    children.push(child(agent, ChildKind::Service, name.clone(), service));
     if agent.has_claim() {
         children.push(child(agent, ChildKind::Claim, claim_name(agent), claim(agent)));
     }
@@ -128,11 +132,6 @@ pub fn children(
         },
     });
     children.push(child(agent, ChildKind::Deployment, name.clone(), deployment));
-
-    // The port serves HTTP/1.1 and gRPC, so it names no protocol for a mesh to hold it to.
-    let port = json!({"name": "a2a", "port": PORT, "targetPort": "http", "protocol": "TCP"});
-    let service = json!({"spec": {"type": "ClusterIP", "selector": selector(agent), "ports": [port]}});
-    children.push(child(agent, ChildKind::Service, name.clone(), service));
     // On one replica it would block the draining of nodes.
     if agent.replicas() > 1 {
         let selector = json!({"matchLabels": selector(agent)});

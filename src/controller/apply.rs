@@ -1,19 +1,15 @@
 //! Makes the cluster's objects match an Agent's children, touching only what is the Agent's.
 
 use std::{
-    borrow::Cow,
     collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use kube::{
-    Api, Client, ResourceExt,
-    api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
-};
+use kube::{ResourceExt, api::DynamicObject};
 use serde_json::json;
 
-use super::{Context, Key, drift::satisfies, excerpt, health::Health};
+use super::{Context, Key, drift::satisfies, excerpt, health::Health, writes::Objects};
 use crate::{
     api::Agent,
     compile::{AGENT_LABEL, Child, ChildKind, MANAGED_BY_LABEL, MANAGER},
@@ -29,6 +25,7 @@ pub(super) struct Applied {
     versions: HashMap<ChildKind, (String, Option<String>)>,
     conflict: Option<Obstacle>,
     refusal: Option<Obstacle>,
+    was_surveyed: bool,
 }
 
 struct Obstacle {
@@ -66,6 +63,8 @@ pub(super) struct Outcome {
     pub deployment: Option<Arc<DynamicObject>>,
     /// Whether it has just been made.
     pub is_new: bool,
+    /// A name that seemed free is taken.
+    pub must_look_again: bool,
 }
 
 pub(super) struct Applier<'a> {
@@ -79,11 +78,12 @@ impl Applier<'_> {
         if let Some(health) = self.applied.conflict.as_ref().and_then(|known| known.still_stands(children)) {
             return Survey { found: Vec::new(), obstacle: Some(health) };
         }
+        let is_new_agent = !std::mem::replace(&mut self.applied.was_surveyed, true) && self.agent.is_new();
         // One at a time, as each request that waits takes a connection.
         let look = async {
             let mut found = Vec::new();
             for child in children {
-                found.push(self.live(child).await.map_err(|error| failure(child, &error))?);
+                found.push(self.live(child, is_new_agent).await.map_err(|error| failure(child, &error))?);
             }
             Ok(found)
         };
@@ -120,6 +120,10 @@ impl Applier<'_> {
                     (outcome.deployment, outcome.is_new) = (Some(object), is_new)
                 }
                 Ok(_) => {}
+                Err(kube::Error::Api(status)) if status.is_already_exists() => {
+                    let obstacle = Some(changing(child));
+                    return Outcome { obstacle, has_conflict: true, must_look_again: true, ..outcome };
+                }
                 Err(error) => {
                     outcome.obstacle.get_or_insert(failure(child, &error));
                     // A serving pod must not be replaced by one that lacks its volume or account.
@@ -151,11 +155,13 @@ impl Applier<'_> {
         }
     }
 
-    /// The cache holds only labelled objects, so a miss is checked with the API server.
-    async fn live(&self, child: &Child) -> kube::Result<Option<Arc<DynamicObject>>> {
+    /// The cache holds only labelled objects, so a miss is checked with the API server. A new Agent spares
+    /// most of those requests: what comes before its Deployment is harmless alone, and creating it is the check.
+    async fn live(&self, child: &Child, is_new_agent: bool) -> kube::Result<Option<Arc<DynamicObject>>> {
         match self.context.watches.children(child.kind).object(&Key::of(self.agent), &child.name) {
             Some(cached) => Ok(Some(cached)),
-            None => Ok(self.api(child.kind).get_opt(&child.name).await?.map(Arc::new)),
+            None if is_new_agent && child.kind < ChildKind::Deployment => Ok(None),
+            None => Ok(self.objects(child.kind).get(&child.name).await?.map(Arc::new)),
         }
     }
 
@@ -166,7 +172,7 @@ impl Applier<'_> {
         if self.owns(live) || (child.kind == ChildKind::Claim && is_labelled) {
             return None;
         }
-        let object = format!("{} \"{}\"", child.kind.resource().kind, child.name);
+        let object = describe(child);
         Some(if is_labelled && live.owner_references().iter().any(|owner| owner.kind == "Agent") {
             Health::reconciling("Progressing", format!("waiting for a deleted Agent's {object} to go"))
         } else {
@@ -188,9 +194,8 @@ impl Applier<'_> {
         child: &Child,
         live: Option<Arc<DynamicObject>>,
     ) -> kube::Result<Arc<DynamicObject>> {
-        let mut params = PatchParams::apply(MANAGER);
-        let mut object = Cow::Borrowed(&child.object);
-        if let Some(live) = live {
+        let objects = self.objects(child.kind);
+        let written = if let Some(live) = live {
             let last = self.applied.versions.get(&child.kind);
             let is_our_last_write =
                 last.is_some_and(|last| last.0 == child.fingerprint && last.1 == live.resource_version());
@@ -200,11 +205,10 @@ impl Applier<'_> {
             if is_our_last_write || is_settled || satisfies(&typed_json(&live, child), &child.object) {
                 return Ok(live);
             }
-            // Force applies only to the very object whose ownership was checked.
-            object.to_mut()["metadata"]["uid"] = json!(live.uid());
-            params = params.force();
-        }
-        let written = self.api(child.kind).patch(&child.name, &params, &Patch::Apply(&object)).await?;
+            objects.change(&live, child).await?
+        } else {
+            objects.create(child).await?
+        };
         self.applied.versions.insert(child.kind, (child.fingerprint.clone(), written.resource_version()));
         Ok(Arc::new(written))
     }
@@ -219,7 +223,7 @@ impl Applier<'_> {
             };
             for live in self.context.watches.children(kind).objects(&Key::of(self.agent), is_stray) {
                 if self.owns(&live) {
-                    delete_child(&self.context.client, kind, &live).await?;
+                    self.objects(kind).delete(&live).await?;
                 }
             }
         }
@@ -230,22 +234,8 @@ impl Applier<'_> {
         live.owner_references().iter().any(|owner| Some(&owner.uid) == self.agent.metadata.uid.as_ref())
     }
 
-    fn api(&self, kind: ChildKind) -> Api<DynamicObject> {
-        Api::namespaced_with(self.context.client.clone(), self.agent.namespace_name(), &kind.resource())
-    }
-}
-
-/// Deletes this very object, and no namesake that has taken its place.
-pub(super) async fn delete_child(client: &Client, kind: ChildKind, live: &DynamicObject) -> kube::Result<()> {
-    if live.metadata.deletion_timestamp.is_some() {
-        return Ok(());
-    }
-    let api =
-        Api::<DynamicObject>::namespaced_with(client.clone(), &Key::of(live).namespace, &kind.resource());
-    let only_this = Preconditions { uid: live.uid(), resource_version: None };
-    match api.delete(&live.name_any(), &DeleteParams::background().preconditions(only_this)).await {
-        Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
-        outcome => outcome.map(drop),
+    fn objects(&self, kind: ChildKind) -> Objects {
+        Objects::of(&self.context.client, self.agent.namespace_name(), kind)
     }
 }
 
@@ -258,13 +248,19 @@ fn typed_json(live: &DynamicObject, child: &Child) -> serde_json::Value {
     value
 }
 
+fn describe(child: &Child) -> String {
+    format!("{} \"{}\"", child.kind.resource().kind, child.name)
+}
+
+/// The object changed between the look and the write.
+fn changing(child: &Child) -> Health {
+    Health::reconciling("Progressing", format!("{} is changing", describe(child)))
+}
+
 fn failure(child: &Child, error: &kube::Error) -> Health {
-    let object = format!("{} \"{}\"", child.kind.resource().kind, child.name);
+    let object = describe(child);
     let status = match error {
-        // The object changed between the look and the write.
-        kube::Error::Api(status) if status.is_conflict() => {
-            return Health::reconciling("Progressing", format!("{object} is changing"));
-        }
+        kube::Error::Api(status) if status.is_conflict() || status.is_not_found() => return changing(child),
         kube::Error::Api(status) => status,
         other => {
             return Health::reconciling(

@@ -1,5 +1,7 @@
 //! Brings the cluster to what an Agent compiles to, and finds out how far it has got.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use kube::{Api, ResourceExt, runtime::reflector::Store};
 
@@ -21,6 +23,7 @@ use crate::{
 
 /// Set to `disabled`, it leaves an Agent's children to whoever is handling an incident.
 const RECONCILE_ANNOTATION: &str = "cardinal.dev/reconcile";
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 pub(super) struct Findings {
     pub health: Health,
@@ -84,7 +87,7 @@ impl Pass<'_> {
         };
         let applied = self.apply(&mut bundle, last, lacks_class, &transition).await;
         if applied.obstacle.is_some() {
-            self.revisit_within(OBSTACLE_RETRY);
+            self.revisit_within(if applied.must_look_again { LOOK_AGAIN } else { OBSTACLE_RETRY });
         } else if applied.is_new {
             self.note_birth();
         }
@@ -191,7 +194,7 @@ impl Pass<'_> {
             self.pods.iter().filter(|pod| pod.is_leaving && pod.is_running).filter_map(|pod| pod.address);
         for address in draining.collect::<Vec<_>>() {
             if self.context.scraper.halt(self.key, address).await.is_err() {
-                self.revisit_within(std::time::Duration::from_secs(2));
+                self.revisit_within(Duration::from_secs(2));
             }
         }
     }

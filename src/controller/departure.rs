@@ -10,8 +10,8 @@ use kube::{
 use serde_json::json;
 
 use super::{
-    GuardedAgent, Key, Scope, apply::delete_child, budgets, converge::Findings, health::Health, publish,
-    reconcile::Pass, records,
+    GuardedAgent, Key, Scope, budgets, converge::Findings, health::Health, publish, reconcile::Pass, records,
+    writes::Objects,
 };
 use crate::{
     api::Agent,
@@ -52,7 +52,9 @@ impl Pass<'_> {
                 .iter()
                 .all(|owner| Some(&owner.uid) != agent.metadata.uid.as_ref());
             if !is_orphaned {
-                delete_child(&context.client, ChildKind::Deployment, &deployment).await?;
+                Objects::of(&context.client, &self.key.namespace, ChildKind::Deployment)
+                    .delete(&deployment)
+                    .await?;
             }
         }
         let has_spoken = |pod| self.report(pod).is_some_and(|report| report.is_final);

@@ -27,6 +27,7 @@ mod scrape;
 mod staging;
 mod status;
 mod watches;
+mod writes;
 
 use std::{
     collections::HashMap,

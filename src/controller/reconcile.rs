@@ -139,11 +139,11 @@ impl Pass<'_> {
     /// could only say that it is starting.
     fn wait_for_burst(&self) -> Option<Duration> {
         let (age, generation) = self.notes.birth.map(|(born, generation)| (born.elapsed(), generation))?;
-        let is_new = self.agent.status.as_ref().is_none_or(|status| status.conditions.is_empty());
         let has_news =
             generation != self.agent.metadata.generation || self.pods.iter().any(|pod| pod.is_running);
         let is_burst = lock(&self.context.last_birth).elapsed() < BURST_GAP && age < FIRST_STATUS_DELAY_MAX;
-        (is_new && !has_news && is_burst).then(|| (BURST_GAP + age / 2).min(FIRST_STATUS_DELAY_MAX - age))
+        (self.agent.is_new() && !has_news && is_burst)
+            .then(|| (BURST_GAP + age / 2).min(FIRST_STATUS_DELAY_MAX - age))
     }
 
     pub fn is_connecting(&self) -> bool {

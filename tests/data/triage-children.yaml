@@ -24,6 +24,27 @@ metadata:
   namespace: default
 ---
 apiVersion: v1
+kind: Service
+metadata:
+  annotations:
+    cardinal.dev/fingerprint: 838ae79c7c3787fcb1ddca3f
+  labels:
+    app.kubernetes.io/managed-by: cardinal
+    cardinal.dev/agent: triage
+  name: triage
+  namespace: default
+spec:
+  ports:
+  - name: a2a
+    port: 8080
+    protocol: TCP
+    targetPort: http
+  selector:
+    app.kubernetes.io/managed-by: cardinal
+    cardinal.dev/agent: triage
+  type: ClusterIP
+---
+apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   annotations:
@@ -136,24 +157,3 @@ spec:
         secret:
           optional: true
           secretName: anthropic
----
-apiVersion: v1
-kind: Service
-metadata:
-  annotations:
-    cardinal.dev/fingerprint: 838ae79c7c3787fcb1ddca3f
-  labels:
-    app.kubernetes.io/managed-by: cardinal
-    cardinal.dev/agent: triage
-  name: triage
-  namespace: default
-spec:
-  ports:
-  - name: a2a
-    port: 8080
-    protocol: TCP
-    targetPort: http
-  selector:
-    app.kubernetes.io/managed-by: cardinal
-    cardinal.dev/agent: triage
-  type: ClusterIP

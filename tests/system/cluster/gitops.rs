@@ -87,6 +87,11 @@ async fn children_are_repaired_and_pruned_and_inherit_no_tracking_labels() {
     namespace.until("configmap/cardinal-helper", |map| unsigned(map) == bundle).await;
     namespace.kubectl("scale deployment/helper --replicas 0").await;
     namespace.until("deployment/helper", |deployment| deployment["spec"]["replicas"] == 1).await;
+    assert_eq!(
+        namespace.kubectl("get replicasets -o name").await.lines().count(),
+        1,
+        "a repair changed the pod"
+    );
     namespace.kubectl("delete service helper").await;
     namespace.until("service/helper", Value::is_object).await;
     namespace.kubectl("label service/helper cardinal.dev/agent-").await;
@@ -111,6 +116,24 @@ async fn children_are_repaired_and_pruned_and_inherit_no_tracking_labels() {
 
 #[tokio::test]
 #[ignore = "needs the cluster; `make test` runs it"]
+async fn an_edit_removes_what_a_child_was_made_with_and_keeps_what_others_added() {
+    let namespace = Namespace::create("removal").await;
+    let spec =
+        json!({"deployment": {"annotations": {"ours": "1"}, "serviceAccountAnnotations": {"ours": "1"}}});
+    namespace.apply(&[namespace.model(json!({})), agent("helper", spec)]).await;
+    namespace.ready("helper").await;
+    namespace.kubectl("annotate deployment/helper serviceaccount/helper theirs=1").await;
+    namespace.patch("agent/helper", json!({"spec": {"deployment": null}})).await;
+    for child in ["deployment/helper", "serviceaccount/helper"] {
+        let child = namespace.until(child, |it| it["metadata"]["annotations"]["ours"].is_null()).await;
+        assert_eq!(child["metadata"]["annotations"]["theirs"], "1");
+        assert!(child["spec"]["template"]["metadata"]["annotations"]["ours"].is_null());
+    }
+    namespace.ready("helper").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
 async fn anothers_object_is_never_seized() {
     let namespace = Namespace::create("conflict").await;
     namespace.kubectl("create service clusterip helper --tcp 80").await;
@@ -119,6 +142,7 @@ async fn anothers_object_is_never_seized() {
     let stalled = namespace.reason("helper", "NameConflict").await;
     assert!(condition(&stalled, "Stalled")["message"].as_str().unwrap().contains("set spec.deployment.name"));
     assert_eq!(namespace.get("service/helper").await, theirs);
+    assert_eq!(namespace.kubectl("get deployments,pvc -o name").await, "");
     assert!(stalled["status"]["usage"].is_null(), "usage that is unknown is not zero");
     namespace.kubectl("delete service helper").await;
     let url = namespace.ready("helper").await["status"]["url"].take();
