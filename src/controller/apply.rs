@@ -58,7 +58,8 @@ pub(super) struct Survey {
 #[derive(Default)]
 pub(super) struct Outcome {
     pub obstacle: Option<Health>,
-    pub has_conflict: bool,
+    /// Whether the Service is known to be the Agent's own.
+    pub has_service: bool,
     /// The Deployment, as new as it is known.
     pub deployment: Option<Arc<DynamicObject>>,
     /// Whether it has just been made.
@@ -119,15 +120,15 @@ impl Applier<'_> {
                 Ok(object) if child.kind == ChildKind::Deployment => {
                     (outcome.deployment, outcome.is_new) = (Some(object), is_new)
                 }
-                Ok(_) => {}
+                Ok(_) => outcome.has_service |= child.kind == ChildKind::Service,
                 Err(kube::Error::Api(status)) if status.is_already_exists() => {
                     let obstacle = Some(changing(child));
-                    return Outcome { obstacle, has_conflict: true, must_look_again: true, ..outcome };
+                    return Outcome { obstacle, must_look_again: true, ..outcome };
                 }
                 Err(error) => {
                     outcome.obstacle.get_or_insert(failure(child, &error));
                     // A serving pod must not be replaced by one that lacks its volume or account.
-                    if is_new {
+                    if is_new && child.kind != ChildKind::Service {
                         break;
                     }
                 }

@@ -33,7 +33,7 @@ pub(super) struct Findings {
     /// Whether every running pod serves the bundle that the spec compiles to.
     pub is_in_force: bool,
     /// False while the Service's name may be someone else's.
-    pub has_its_names: bool,
+    pub has_service: bool,
     /// Set if pods may be spending what cannot be read.
     pub stale_since: Option<Timestamp>,
 }
@@ -47,7 +47,7 @@ impl Findings {
             model: status.and_then(|status| status.summary.as_ref()?.model.clone()),
             image: status.and_then(|status| status.image.clone()),
             is_in_force: false,
-            has_its_names: false,
+            has_service: false,
             stale_since: status.and_then(|status| status.stale_since),
         }
     }
@@ -136,7 +136,7 @@ impl Pass<'_> {
             stale_since: self.stale_since(),
             is_in_force: running
                 .all(|pod| self.report(pod).is_some_and(|report| report.bundle == *bundle_fingerprint)),
-            has_its_names: !applied.has_conflict,
+            has_service: applied.has_service,
         }
     }
 
@@ -185,7 +185,7 @@ impl Pass<'_> {
             children = compile::children(agent, bundle, &context.installation, transition);
             applier.update_bundle(&children[0]).await;
         }
-        Outcome { obstacle: Some(obstacle), has_conflict: true, ..Outcome::default() }
+        Outcome { obstacle: Some(obstacle), ..Outcome::default() }
     }
 
     /// The kubelet does not refresh a draining pod's mounts, so `suspend` is taken to it directly.

@@ -152,7 +152,7 @@ impl Pass<'_> {
                 generation,
                 now,
             ),
-            url: if findings.has_its_names { Some(compile::service_url(agent)) } else { old.url.clone() },
+            url: if findings.has_service { Some(compile::service_url(agent)) } else { old.url.clone() },
             summary: Some(Summary {
                 model: findings.model.clone(),
                 tasks: usage.as_ref().map(|usage| usage.tasks.total()),

@@ -6,7 +6,7 @@ use kube::{
     api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::compile::{Child, ChildKind, MANAGER};
 
@@ -38,14 +38,7 @@ impl Objects {
     /// An apply removes only the fields that an apply has set. kubectl hands fields over in the same way.
     async fn count_creation_as_applied(&self, name: &str) -> kube::Result<()> {
         let metadata = self.0.get_metadata(name).await?;
-        let is_ours = |entry: &ManagedFieldsEntry| entry.manager.as_deref() == Some(MANAGER);
-        let is_creation = |entry| is_ours(entry) && entry.operation.as_deref() == Some("Update");
-        let Some(position) = metadata.managed_fields().iter().position(is_creation) else { return Ok(()) };
-        let path = |field| format!("/metadata/managedFields/{position}/{field}");
-        let steps = json!([
-            {"op": "test", "path": path("manager"), "value": MANAGER},
-            {"op": "replace", "path": path("operation"), "value": "Apply"},
-        ]);
+        let Some(steps) = handover(metadata.managed_fields()) else { return Ok(()) };
         let patch = Patch::<()>::Json(serde_json::from_value(steps).map_err(kube::Error::SerdeError)?);
         self.0.patch_metadata(name, &PatchParams::default(), &patch).await.map(drop)
     }
@@ -61,4 +54,25 @@ impl Objects {
             outcome => outcome.map(drop),
         }
     }
+}
+
+/// The JSON patch that relabels our creation's entry, if there still is one.
+fn handover(entries: &[ManagedFieldsEntry]) -> Option<Value> {
+    let ours = |operation| {
+        entries.iter().position(|it| {
+            it.manager.as_deref() == Some(MANAGER) && it.operation.as_deref() == Some(operation)
+        })
+    };
+    let (created, applied) = (ours("Update")?, ours("Apply"));
+    let path = |position| format!("/metadata/managedFields/{position}");
+    let (mut merged, mut steps) = (json!(entries[created]), Vec::new());
+    merged["operation"] = "Apply".into();
+    for position in applied.into_iter().chain([created]) {
+        json_patch::merge(&mut merged["fieldsV1"], &json!(entries[position].fields_v1));
+        steps.push(json!({"op": "test", "path": path(position), "value": entries[position]}));
+    }
+    steps.push(json!({"op": "replace", "path": path(created), "value": merged}));
+    // A manager has one entry for all of its applies.
+    steps.extend(applied.map(|position| json!({"op": "remove", "path": path(position)})));
+    Some(steps.into())
 }

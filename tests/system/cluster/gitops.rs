@@ -123,10 +123,15 @@ async fn an_edit_removes_what_a_child_was_made_with_and_keeps_what_others_added(
     namespace.apply(&[namespace.model(json!({})), agent("helper", spec)]).await;
     namespace.ready("helper").await;
     namespace.kubectl("annotate deployment/helper serviceaccount/helper theirs=1").await;
+    let metadata = json!({"name": "helper", "annotations": {"applied": "1"}});
+    let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}).to_string();
+    let as_an_earlier_controller = ["apply", "--server-side", "--field-manager=cardinal", "-f", "-"];
+    stdout(&namespace.try_kubectl(&as_an_earlier_controller, &account).await);
     namespace.patch("agent/helper", json!({"spec": {"deployment": null}})).await;
     for child in ["deployment/helper", "serviceaccount/helper"] {
         let child = namespace.until(child, |it| it["metadata"]["annotations"]["ours"].is_null()).await;
         assert_eq!(child["metadata"]["annotations"]["theirs"], "1");
+        assert!(child["metadata"]["annotations"]["applied"].is_null());
         assert!(child["spec"]["template"]["metadata"]["annotations"]["ours"].is_null());
     }
     namespace.ready("helper").await;
@@ -138,7 +143,11 @@ async fn anothers_object_is_never_seized() {
     let namespace = Namespace::create("conflict").await;
     namespace.kubectl("create service clusterip helper --tcp 80").await;
     let theirs = namespace.get("service/helper").await;
-    namespace.apply(&[namespace.model(json!({})), agent("helper", json!({}))]).await;
+    let misspelt = json!({"storage": {"volume": {"storageClassName": "none"}}});
+    namespace.apply(&[namespace.model(json!({})), agent("helper", misspelt)]).await;
+    assert!(namespace.reason("helper", "NameConflict").await["status"]["url"].is_null());
+    namespace.kubectl("delete agent helper --cascade=foreground").await;
+    namespace.apply(&[agent("helper", json!({}))]).await;
     let stalled = namespace.reason("helper", "NameConflict").await;
     assert!(condition(&stalled, "Stalled")["message"].as_str().unwrap().contains("set spec.deployment.name"));
     assert_eq!(namespace.get("service/helper").await, theirs);
