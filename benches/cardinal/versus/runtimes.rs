@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::Kagent;
 use crate::{
     load::{Samples, answer, read_stream, request_v03, stream_v03},
-    measure::{figure, ms_since, private_mib, table, versus_row},
+    measure::{figure, ms_since, private_mib, ratio, spread, table, versus_row},
     rig::priced,
     support::{
         agent,
@@ -281,17 +281,17 @@ pub async fn memory(kagent: &Kagent) {
             gate.cancel();
         }
     }
-    table(&["Footprint", "Cardinal", "kagent", "kagent ÷ Cardinal", ""]);
+    table(&["Footprint", "Cardinal", "kagent", "kagent ÷ Cardinal"]);
     for (name, [ours, theirs]) in [
         ("Private memory when idle, MiB", &idle),
         ("Private memory a stream, with 5,000 open, KiB", &streams),
         ("Start to first reply, ms", &starts),
     ] {
-        versus_row(name, [ours, theirs, &[]], false);
+        println!("| {name} | {} | {} | {} |", spread(ours), spread(theirs), ratio(theirs, ours));
     }
     let image =
         std::env::var("CARDINAL_IMAGE").map(|path| std::fs::metadata(path).unwrap().len() as f64 / 1e6);
-    println!("| Image, compressed, MB | {} | | | |", image.map(figure).unwrap_or_default());
+    println!("| Image, compressed, MB | {} | | |", image.map(figure).unwrap_or_default());
 }
 
 async fn start_ms(product: Product, provider: &Provider, kagent: &Kagent) -> f64 {
