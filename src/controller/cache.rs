@@ -32,20 +32,18 @@ impl<T> Cache<T> {
     }
 
     pub fn of(&self, agent: &Key) -> Vec<Arc<T>> {
-        lock(&self.0)
-            .by_agent
-            .get(agent)
-            .map(|objects| objects.iter().map(|(_, object)| object.clone()).collect())
-            .unwrap_or_default()
+        self.named(agent, |_| true)
     }
 
     pub fn get(&self, agent: &Key, name: &str) -> Option<Arc<T>> {
-        lock(&self.0)
-            .by_agent
-            .get(agent)?
-            .iter()
-            .find(|(known, _)| known == name)
-            .map(|(_, object)| object.clone())
+        self.named(agent, |known| known == name).pop()
+    }
+
+    /// Those of the Agent's that have a wanted name.
+    pub fn named(&self, agent: &Key, is_wanted: impl Fn(&str) -> bool) -> Vec<Arc<T>> {
+        let index = lock(&self.0);
+        let objects = index.by_agent.get(agent).into_iter().flatten();
+        objects.filter(|(name, _)| is_wanted(name)).map(|(_, object)| object.clone()).collect()
     }
 
     /// Returns the Agents that the event concerns.

@@ -3,25 +3,19 @@
 
 use std::sync::Arc;
 
-use kube::{ResourceExt, api::DynamicObject};
+use kube::api::DynamicObject;
 
 use super::{Key, cache::Cache};
 
-pub(super) struct Packed {
-    name: String,
-    json: Box<str>,
-}
+pub(super) struct Packed(Box<str>);
 
 impl Packed {
     pub fn of(object: DynamicObject) -> Self {
-        Self {
-            name: object.name_any(),
-            json: serde_json::to_string(&object).unwrap_or_default().as_str().into(),
-        }
+        Self(serde_json::to_string(&object).unwrap_or_default().as_str().into())
     }
 
     fn unpack(&self) -> Option<Arc<DynamicObject>> {
-        serde_json::from_str(&self.json).ok()
+        serde_json::from_str(&self.0).ok()
     }
 }
 
@@ -30,8 +24,7 @@ impl Cache<Packed> {
         self.get(agent, name)?.unpack()
     }
 
-    /// Those of the Agent's that have a wanted name.
     pub fn objects(&self, agent: &Key, is_wanted: impl Fn(&str) -> bool) -> Vec<Arc<DynamicObject>> {
-        self.of(agent).iter().filter(|it| is_wanted(&it.name)).filter_map(|it| it.unpack()).collect()
+        self.named(agent, is_wanted).iter().filter_map(|it| it.unpack()).collect()
     }
 }

@@ -46,9 +46,9 @@ pub(super) async fn write(context: &Context, agent: &Key, update: Update<'_>) ->
     }
     let records = Api::<UsageRecord>::namespaced(context.client.clone(), &agent.namespace);
     for (month, entries) in by_month {
-        let name = format!("{}-{month}", agent.name);
+        let name = record_name(agent, &month);
         let found = records.get_opt(&name).await?;
-        let mut record = found.clone().unwrap_or_else(|| blank(&name, agent, &month));
+        let mut record = found.clone().unwrap_or_else(|| blank(agent, &month));
         record.metadata.managed_fields = None;
         let is_whole = entries::enter(&mut record.spec, &entries, update.open_stores);
         // A mark that is not this Agent's own, as one from before it was deleted, stays.
@@ -82,16 +82,20 @@ pub(super) async fn write(context: &Context, agent: &Key, update: Update<'_>) ->
 pub(super) async fn mark_stale(client: &Client, agent: &Key, since: Timestamp) -> kube::Result<()> {
     let (records, month) =
         (Api::<UsageRecord>::namespaced(client.clone(), &agent.namespace), month_of(utc_day(since)));
-    let name = format!("{}-{month}", agent.name);
-    let entry = records.entry(&name).await?.or_insert(|| blank(&name, agent, &month));
+    let name = record_name(agent, &month);
+    let entry = records.entry(&name).await?.or_insert(|| blank(agent, &month));
     let mut entry = entry.and_modify(|record| _ = record.spec.stale_since.get_or_insert(since));
     entry.commit(&PostParams::default()).await.map_err(|error| kube::Error::Service(error.into()))
 }
 
-fn blank(name: &str, agent: &Key, month: &str) -> UsageRecord {
+fn record_name(agent: &Key, month: &str) -> String {
+    format!("{}-{month}", agent.name)
+}
+
+fn blank(agent: &Key, month: &str) -> UsageRecord {
     let spec =
         UsageRecordSpec { agent: agent.name.clone(), month: month.into(), ..UsageRecordSpec::default() };
-    let mut record = UsageRecord::new(name, spec);
+    let mut record = UsageRecord::new(&record_name(agent, month), spec);
     let labels = [(MANAGED_BY_LABEL, MANAGER), (AGENT_LABEL, &agent.name), (MONTH_LABEL, month)];
     record.labels_mut().extend(labels.map(|(key, value)| (key.into(), value.into())));
     record

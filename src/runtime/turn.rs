@@ -143,7 +143,7 @@ impl Turn {
         let (task_id, claim) = (self.task_id().to_owned(), self.claim.take());
         let is_first = claim.is_some();
         let step = Arc::new(Step { task_id, claim, push: self.push.take(), checkpoint, settled, plan });
-        let mut asked = Instant::now();
+        let asked = Instant::now();
         let outcome =
             if is_first { self.runtime.store.advance(step).await } else { self.insist(step).await? };
         // A call that waits for its share would wake itself.
@@ -158,19 +158,12 @@ impl Turn {
                     // The caller may have left, which changes nothing.
                     let _ = accepted.send(Ok(()));
                 }
-                // A commit that was confirmed late may be older than the task's adoption by another replica.
-                while self.runtime.store.is_shared() && asked.elapsed() > LEASE / 2 {
-                    asked = Instant::now();
-                    let nothing = Step { task_id: self.task_id().into(), ..Step::default() };
-                    if self.insist(Arc::new(nothing)).await.is_ok_and(|still_ours| still_ours.is_ok()) {
-                        continue;
-                    }
+                if !self.is_still_ours(asked).await {
                     // A call that is reserved must be settled, and a halted turn does that without sending it.
                     self.live.halt(Halt::Shutdown);
                     if reservation.is_none() {
                         return Err(Verdict::halted(Halt::Shutdown).into());
                     }
-                    break;
                 }
                 Ok(reservation)
             }
@@ -180,6 +173,18 @@ impl Turn {
                 Err(Verdict::halted(Halt::Shutdown).into())
             }
         }
+    }
+
+    /// A commit that was confirmed late may be older than the task's adoption by another replica.
+    async fn is_still_ours(&self, mut asked: Instant) -> bool {
+        while self.runtime.store.is_shared() && asked.elapsed() > LEASE / 2 {
+            asked = Instant::now();
+            let nothing = Step { task_id: self.task_id().into(), ..Step::default() };
+            if !matches!(self.insist(Arc::new(nothing)).await, Ok(Ok(_))) {
+                return false;
+            }
+        }
+        true
     }
 
     /// A task that has been accepted outlasts a restart of the database.
