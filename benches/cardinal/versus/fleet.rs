@@ -44,6 +44,12 @@ pub async fn create_all(client: &Client, namespace: &str, objects: impl IntoIter
     stream::iter(objects).for_each_concurrent(AT_ONCE, create).await;
 }
 
+pub async fn compiled(namespace: &str, objects: &[Value]) -> Vec<Value> {
+    let output =
+        execute(CARDINAL, &["compile", "-n", namespace, "-o", "json", "-f", "-"], &list(objects)).await;
+    serde_json::from_value(serde_json::from_str::<Value>(&stdout(&output)).unwrap()["items"].take()).unwrap()
+}
+
 /// Also stops the chart's controller, as each round has its own.
 pub async fn quieten_cluster() -> Client {
     let system = Namespace::create("cardinal-system").await;
@@ -185,14 +191,7 @@ impl<'a> Site<'a> {
             }
             Maker::PlainClient => {
                 objects.push(namespace.model(json!({})));
-                let compiled =
-                    execute(CARDINAL, &["compile", "-n", &name, "-o", "json", "-f", "-"], &list(&objects))
-                        .await;
-                objects.append(
-                    serde_json::from_str::<Value>(&stdout(&compiled)).unwrap()["items"]
-                        .as_array_mut()
-                        .unwrap(),
-                );
+                objects.extend(compiled(&name, &objects).await);
                 None
             }
         };

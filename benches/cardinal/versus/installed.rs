@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Kagent;
+use super::{Kagent, fleet::compiled};
 use crate::{
     load::{COMPLETED_V03, Samples, answer, request_v03, stream_v03},
     measure::{ms_since, ratio, spread, table, until, versus_row},
@@ -14,7 +14,7 @@ use crate::{
         client::Client,
         cluster::{NODE, Namespace, process_id},
         postgres::{Postgres, storage},
-        process::{CARDINAL, execute, scratch_dir, stdout},
+        process::{execute, scratch_dir, stdout},
         resource,
     },
 };
@@ -49,12 +49,7 @@ async fn wait_ms(namespace: &Namespace, name: &str, objects: &[Value], prompt: &
 
 /// What an Agent compiles to, with a pod in place of its Deployment and no probe to wait for.
 async fn bare_pod(namespace: &Namespace, agent: Value) -> Vec<Value> {
-    let input = crate::support::list(&[namespace.model(json!({})), agent]);
-    let compiled = stdout(
-        &execute(CARDINAL, &["compile", "-n", &namespace.name, "-o", "json", "-f", "-"], &input).await,
-    );
-    let mut children: Vec<Value> =
-        serde_json::from_value(serde_json::from_str::<Value>(&compiled).unwrap()["items"].take()).unwrap();
+    let mut children = compiled(&namespace.name, &[namespace.model(json!({})), agent]).await;
     let mut pod = children.extract_if(.., |child| child["kind"] == "Deployment").next().unwrap();
     let (name, mut pod) = (pod["metadata"]["name"].take(), pod["spec"]["template"].take());
     (pod["apiVersion"], pod["kind"], pod["metadata"]["name"]) = ("v1".into(), "Pod".into(), name);
