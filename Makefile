@@ -9,7 +9,7 @@ QUICK_ARCHIVE := $(TARGET)/cardinal-quick-image.tar
 in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(2)']"
 
 BENCH := CARDINAL_PROGRAM=$(abspath $(TARGET))/dist/cardinal cargo bench --locked --bench cardinal
-LOCAL_SECTIONS := speed memory growth interfaces tokenizer trees commands
+LOCAL_SECTIONS := speed memory growth storage replicas interfaces tokenizer trees commands
 CLUSTER_SECTIONS := installed fleet fleet-growth floor-growth idle pods
 SECTIONS := $(LOCAL_SECTIONS) $(CLUSTER_SECTIONS)
 KAGENT := --kagent-runtime=$(KAGENT_RUNTIME) --kagent-controller=$(KAGENT_CONTROLLER) --kagent-crds=$(KAGENT_CRDS)

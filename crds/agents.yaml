@@ -28,6 +28,9 @@ spec:
     - jsonPath: .status.summary.tasks
       name: Tasks
       type: integer
+    - jsonPath: .status.summary.running
+      name: Running
+      type: string
     - jsonPath: .status.usage.totalTokens
       name: Tokens
       type: integer
@@ -37,6 +40,9 @@ spec:
     - jsonPath: .status.usage.unreportedCalls
       name: Unreported
       type: integer
+    - jsonPath: .status.conditions[?(@.type=="Degraded")].reason
+      name: Degraded
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -1176,8 +1182,8 @@ spec:
                       rule: has(self.configMap) != has(self.secret)
                   drainTimeout:
                     description: >-
-                      How long a stopping pod lets running tasks finish before it fails them.
-                      Defaults to `25s`.
+                      How long a stopping pod lets running calls and tools finish before it hands
+                      their tasks over. Defaults to `25s`.
                     example: 30s
                     maxLength: 32
                     type: string
@@ -1605,10 +1611,27 @@ spec:
                       SQLite on a volume claim named `cardinal-NAME`. The claim outlives the Agent,
                       and an Agent of the same name adopts it.
                     properties:
+                      maxSize:
+                        description: >-
+                          The size that the claim does not grow beyond by itself. By default only a quota
+                          limits it.
+                        example: 1Gi
+                        maxItems: 0
+                        maxProperties: 0
+                        maximum: 999999999999.0
+                        minItems: 1
+                        minProperties: 1
+                        minimum: 0.0
+                        not:
+                          enum:
+                          - true
+                          - false
+                        pattern: ^[0-9]{1,15}(\.[0-9]{1,3})?(m|k|[MGT]|[KMGT]i)?$
+                        x-kubernetes-preserve-unknown-fields: true
                       size:
                         description: >-
-                          The size to claim. Defaults to `1Gi`. It can grow if the StorageClass allows,
-                          and never shrinks.
+                          The size to claim. Defaults to `1Gi`. If the StorageClass allows, the claim
+                          doubles when it is 80% full. It never shrinks.
                         example: 1Gi
                         maxItems: 0
                         maxProperties: 0
@@ -1867,7 +1890,7 @@ spec:
                     type: object
                 type: object
               conditions:
-                description: "`Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop. `BudgetExhausted` says that a day's or month's budget is spent, and leaves `Ready` true."
+                description: "`Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop. `BudgetExhausted` says that its own or its team's budget is spent, `Degraded` that recent tasks mostly fail, and `StorageLow` that its volume is 80% full. Those three leave `Ready` true."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -2049,6 +2072,11 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    restoredAt:
+                      description: >-
+                        The latest opening at which the store was, or may have been, a restored backup.
+                        A task from before then runs no more tools once it is resumed.
+                      type: string
                     revision:
                       description: The store's revision when those figures were first read.
                       format: int64
@@ -2234,6 +2262,15 @@ spec:
                               id:
                                 description: The A2A task id.
                                 type: string
+                              providerStatus:
+                                description: The HTTP status with which the provider refused its last call, if it did.
+                                format: uint16
+                                maximum: 65535.0
+                                minimum: 0.0
+                                type: integer
+                              reason:
+                                description: Why it gave no whole answer, as its `cardinal.dev/reason` says.
+                                type: string
                               state:
                                 description: How the task ended.
                                 enum:
@@ -2259,6 +2296,101 @@ spec:
                             - totalTokens
                             type: object
                           type: array
+                        running:
+                          description: >-
+                            The tasks that are working, and what their ended calls have spent, which is a
+                            part of the totals. Absent while there are none.
+                          properties:
+                            cacheWriteTokens:
+                              description: The part of the input that was written to the provider's cache.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                            cachedInputTokens:
+                              description: The part of the input that was read from the provider's cache.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                            cost:
+                              description: What the calls cost. Absent when none of them had a price.
+                              properties:
+                                amount:
+                                  description: The amount, as a decimal.
+                                  type: string
+                                currency:
+                                  description: The ISO 4217 code of the currency.
+                                  type: string
+                                source:
+                                  description: "The weakest source in the sum: `provider` (billed), `pricing_table` (tokens times the ModelConfig's prices) or `estimate` (some part is unknown)."
+                                  enum:
+                                  - provider
+                                  - pricing_table
+                                  - estimate
+                                  type: string
+                              required:
+                              - amount
+                              - currency
+                              - source
+                              type: object
+                            inputTokens:
+                              description: Tokens sent to the model, including those read from or written to its cache.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                            otherCosts:
+                              description: What was spent in currencies other than that of `cost`.
+                              items:
+                                description: An amount of money, and how far it can be trusted.
+                                properties:
+                                  amount:
+                                    description: The amount, as a decimal.
+                                    type: string
+                                  currency:
+                                    description: The ISO 4217 code of the currency.
+                                    type: string
+                                  source:
+                                    description: "The weakest source in the sum: `provider` (billed), `pricing_table` (tokens times the ModelConfig's prices) or `estimate` (some part is unknown)."
+                                    enum:
+                                    - provider
+                                    - pricing_table
+                                    - estimate
+                                    type: string
+                                required:
+                                - amount
+                                - currency
+                                - source
+                                type: object
+                              type: array
+                            outputTokens:
+                              description: Tokens that the model wrote, without its reasoning.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                            reasoningTokens:
+                              description: Tokens that the model spent on reasoning.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                            tasks:
+                              description: How many tasks are working.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                            totalTokens:
+                              description: Input, output and reasoning together.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                            unreportedCalls:
+                              description: >-
+                                Calls that may have been billed but ended without their final usage. The token
+                                counts hold only what the provider did report.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                          required:
+                          - tasks
+                          type: object
                         tasks:
                           description: How many tasks ended in each state.
                           properties:
@@ -2492,6 +2624,9 @@ spec:
                   model:
                     description: The configured model.
                     type: string
+                  running:
+                    description: The tasks that are working, and their tokens so far.
+                    type: string
                   tasks:
                     description: How many tasks have ended.
                     format: int64
@@ -2681,6 +2816,15 @@ spec:
                         id:
                           description: The A2A task id.
                           type: string
+                        providerStatus:
+                          description: The HTTP status with which the provider refused its last call, if it did.
+                          format: uint16
+                          maximum: 65535.0
+                          minimum: 0.0
+                          type: integer
+                        reason:
+                          description: Why it gave no whole answer, as its `cardinal.dev/reason` says.
+                          type: string
                         state:
                           description: How the task ended.
                           enum:
@@ -2706,6 +2850,101 @@ spec:
                       - totalTokens
                       type: object
                     type: array
+                  running:
+                    description: >-
+                      The tasks that are working, and what their ended calls have spent, which is a
+                      part of the totals. Absent while there are none.
+                    properties:
+                      cacheWriteTokens:
+                        description: The part of the input that was written to the provider's cache.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      cachedInputTokens:
+                        description: The part of the input that was read from the provider's cache.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      cost:
+                        description: What the calls cost. Absent when none of them had a price.
+                        properties:
+                          amount:
+                            description: The amount, as a decimal.
+                            type: string
+                          currency:
+                            description: The ISO 4217 code of the currency.
+                            type: string
+                          source:
+                            description: "The weakest source in the sum: `provider` (billed), `pricing_table` (tokens times the ModelConfig's prices) or `estimate` (some part is unknown)."
+                            enum:
+                            - provider
+                            - pricing_table
+                            - estimate
+                            type: string
+                        required:
+                        - amount
+                        - currency
+                        - source
+                        type: object
+                      inputTokens:
+                        description: Tokens sent to the model, including those read from or written to its cache.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      otherCosts:
+                        description: What was spent in currencies other than that of `cost`.
+                        items:
+                          description: An amount of money, and how far it can be trusted.
+                          properties:
+                            amount:
+                              description: The amount, as a decimal.
+                              type: string
+                            currency:
+                              description: The ISO 4217 code of the currency.
+                              type: string
+                            source:
+                              description: "The weakest source in the sum: `provider` (billed), `pricing_table` (tokens times the ModelConfig's prices) or `estimate` (some part is unknown)."
+                              enum:
+                              - provider
+                              - pricing_table
+                              - estimate
+                              type: string
+                          required:
+                          - amount
+                          - currency
+                          - source
+                          type: object
+                        type: array
+                      outputTokens:
+                        description: Tokens that the model wrote, without its reasoning.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      reasoningTokens:
+                        description: Tokens that the model spent on reasoning.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      tasks:
+                        description: How many tasks are working.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      totalTokens:
+                        description: Input, output and reasoning together.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      unreportedCalls:
+                        description: >-
+                          Calls that may have been billed but ended without their final usage. The token
+                          counts hold only what the provider did report.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    required:
+                    - tasks
+                    type: object
                   tasks:
                     description: How many tasks ended in each state.
                     properties:

@@ -99,7 +99,7 @@ pub async fn tokenizer() {
         (
             "Code",
             read(&[
-                "src/runtime/think.rs",
+                "src/model/attempt.rs",
                 "scripts/cluster",
                 "benches/count_tokens.py",
             ]),

@@ -71,6 +71,7 @@ async fn stand_in(client: &Client) -> Reports {
             problem: None,
             budgets: Vec::new(),
             demand: None,
+            awaits_clearance: false,
             is_final: false,
         };
         Some((name, watch::Sender::new(report)))

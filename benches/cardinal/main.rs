@@ -13,6 +13,7 @@ mod load;
 mod measure;
 mod pods;
 mod rig;
+mod storage;
 #[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/system/support/mod.rs"]
 mod support;
@@ -39,6 +40,8 @@ async fn main() {
         "speed" => versus::runtimes::speed(&kagent, word(1)).await,
         "memory" => versus::runtimes::memory(&kagent).await,
         "growth" => growth::run().await,
+        "storage" => storage::size().await,
+        "replicas" => storage::replicas().await,
         "interfaces" => interfaces::run().await,
         "tokenizer" => budgets::tokenizer().await,
         "trees" => budgets::trees().await,

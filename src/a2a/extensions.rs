@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Metadata, budget::incurred_payload};
+use super::{Metadata, Task, TaskState, budget::incurred_payload};
 use crate::accounting::{Incurred, Spend, Usage};
 
 pub const USAGE: &str = "https://kagent.dev/extensions/usage/v1";
@@ -27,6 +27,9 @@ pub const DELEGATION: &str = "cardinal.dev/delegation";
 pub const REASON: &str = "cardinal.dev/reason";
 /// On an ending: a `Degraded`.
 pub const DEGRADED: &str = "cardinal.dev/degraded";
+/// On a working task: a `Spend`, of its own calls that have ended.
+pub const RUNNING: &str = "cardinal.dev/running";
+
 /// Makes clients built on Google's ADK render a part as an error.
 pub const IS_ERROR_MESSAGE: &str = "adk_is_error_message";
 
@@ -79,7 +82,7 @@ impl Degraded {
 }
 
 /// Which task a tool call became, and what that and all below it spent.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DelegationSummary {
     pub agent: String,
@@ -109,6 +112,12 @@ pub fn ending_metadata(usage: &Usage, incurred: &Incurred, reason: Option<Reason
         metadata.insert(REASON.into(), json!(reason));
     }
     metadata
+}
+
+pub fn show_running(task: &mut Task, spent: &Spend) {
+    if task.status.state == TaskState::Working && !spent.is_empty() {
+        task.metadata.insert(RUNNING.into(), json!(spent));
+    }
 }
 
 fn usage_payload(usage: &Usage) -> Value {

@@ -30,5 +30,5 @@ pub use self::{
     restore::Reopening,
     spend::{ModelSpend, Spend, Usage},
     tokens::Tokens,
-    totals::{Outcome, PeriodSpend, RecentTask, TaskCounts, Totals, utc_day},
+    totals::{Outcome, PeriodSpend, RecentTask, Running, TaskCounts, Totals, utc_day},
 };

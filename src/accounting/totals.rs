@@ -68,6 +68,12 @@ pub struct RecentTask {
     /// The task's calls that ended without their final usage, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unreported_calls: Option<u64>,
+    /// Why it gave no whole answer, as its `cardinal.dev/reason` says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The HTTP status with which the provider refused its last call, if it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provider_status: Option<u16>,
     /// When the task ended.
     #[schemars(with = "String")]
     pub ended_at: Timestamp,
@@ -79,6 +85,15 @@ pub struct PeriodSpend {
     /// The period's first day, in UTC.
     #[schemars(with = "String")]
     pub date: Date,
+    #[serde(flatten)]
+    pub spend: Spend,
+}
+
+/// The tasks that are working, and what they have spent so far.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Running {
+    /// How many tasks are working.
+    pub tasks: u64,
     #[serde(flatten)]
     pub spend: Spend,
 }
@@ -98,6 +113,10 @@ pub struct Totals {
     /// How many tasks ended in each state.
     #[serde(default)]
     pub tasks: TaskCounts,
+    /// The tasks that are working, and what their ended calls have spent, which is a part of the totals. Absent while
+    /// there are none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub running: Option<Running>,
     /// The last ten tasks that ended, newest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub recent_tasks: Vec<RecentTask>,

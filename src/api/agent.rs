@@ -27,9 +27,11 @@ use super::{
     printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
     printcolumn(name = "Model", type_ = "string", json_path = ".status.summary.model"),
     printcolumn(name = "Tasks", type_ = "integer", json_path = ".status.summary.tasks"),
+    printcolumn(name = "Running", type_ = "string", json_path = ".status.summary.running"),
     printcolumn(name = "Tokens", type_ = "integer", json_path = ".status.usage.totalTokens"),
     printcolumn(name = "Cost", type_ = "string", json_path = ".status.summary.cost"),
     printcolumn(name = "Unreported", type_ = "integer", json_path = ".status.usage.unreportedCalls"),
+    printcolumn(name = "Degraded", type_ = "string", json_path = ".status.conditions[?(@.type==\"Degraded\")].reason"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
     printcolumn(name = "URL", type_ = "string", json_path = ".status.url", priority = 1),
     printcolumn(name = "Message", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].message", priority = 1)

@@ -14,7 +14,8 @@ pub struct AgentStatus {
     pub observed_generation: Option<i64>,
     /// `Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend
     /// unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop.
-    /// `BudgetExhausted` says that a day's or month's budget is spent, and leaves `Ready` true.
+    /// `BudgetExhausted` says that its own or its team's budget is spent, `Degraded` that recent tasks mostly
+    /// fail, and `StorageLow` that its volume is 80% full. Those three leave `Ready` true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The agent's address inside the cluster.
@@ -61,6 +62,9 @@ pub struct Summary {
     /// How many tasks have ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tasks: Option<u64>,
+    /// The tasks that are working, and their tokens so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running: Option<String>,
     /// The cost and its currency. `~` marks an estimate.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost: Option<String>,
@@ -77,6 +81,11 @@ pub struct StoreTotals {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub opened_at: Option<jiff::Timestamp>,
+    /// The latest opening at which the store was, or may have been, a restored backup. A task from before then runs no
+    /// more tools once it is resumed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub restored_at: Option<jiff::Timestamp>,
     /// Whether the store ends with its pod.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ephemeral: bool,

@@ -39,10 +39,13 @@ pub struct Storage {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Volume {
-    /// The size to claim. Defaults to `1Gi`. It can grow if the StorageClass allows, and never
-    /// shrinks.
+    /// The size to claim. Defaults to `1Gi`. If the StorageClass allows, the claim doubles when it is 80% full.
+    /// It never shrinks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<Quantity>,
+    /// The size that the claim does not grow beyond by itself. By default only a quota limits it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_size: Option<Quantity>,
     /// The StorageClass to claim from. Defaults to the cluster's default. It cannot change once the
     /// claim exists.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -131,7 +134,7 @@ pub struct Workload {
     /// The pod's PriorityClass.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority_class_name: Option<ObjectName>,
-    /// How long a stopping pod lets running tasks finish before it fails them. Defaults to `25s`.
+    /// How long a stopping pod lets running calls and tools finish before it hands their tasks over. Defaults to `25s`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drain_timeout: Option<Duration>,
     /// How long a rollout may make no progress before the Agent is Stalled. Defaults to `5m`.

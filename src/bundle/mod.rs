@@ -12,7 +12,8 @@ use std::{
 
 use aws_lc_rs::digest::{SHA256, digest};
 pub use identity::{Audience, default_schema, service_account_subject};
-pub use report::{CallerSpend, Demand, Opening, Problem, ProblemKind, Report, Statement};
+use jiff::Timestamp;
+pub use report::{CallerSpend, Demand, Disk, Opening, Problem, ProblemKind, Report, Statement};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -29,8 +30,10 @@ pub const CONTROL_PORT: u16 = 8081;
 pub const CONTROL_PORT_ANNOTATION: &str = "mesh.cardinal.dev/use-control-port";
 pub const POSTGRES_FLAG: &str = "--postgres";
 pub const CALLERS_PATH: &str = "/usage/callers";
+pub const TASK_CALLER_PATH: &str = "/usage/caller";
 pub const READY_PATH: &str = "/readyz";
 pub const GRANT_PATH: &str = "/grant";
+pub const CLEARANCE_PATH: &str = "/clearance";
 pub const HALT_PATH: &str = "/halt";
 pub const REPORT_PATH: &str = "/report";
 
@@ -136,6 +139,9 @@ pub struct Capacity {
     pub is_memory_unset: bool,
     /// Whether another pod takes over when this one stops.
     pub has_successor: bool,
+    /// Whether the store ends with the pod, so that no task can be handed over.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_ephemeral: bool,
 }
 
 impl Default for Capacity {
@@ -145,6 +151,7 @@ impl Default for Capacity {
             memory_bytes: 2 << 30,
             is_memory_unset: true,
             has_successor: false,
+            is_ephemeral: false,
         }
     }
 }
@@ -167,6 +174,24 @@ pub struct GrantRequest {
     pub store_id: String,
     pub budget: String,
     pub grant: Grant,
+}
+
+/// The controller's word on whether a store is a restored backup, whose tasks may have gone further than it knows.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Clearance {
+    /// The latest opening of the store that it has judged.
+    pub opened_at: Timestamp,
+    /// The latest opening at which the store was, or may have been, a backup.
+    pub restored_at: Option<Timestamp>,
+}
+
+impl Clearance {
+    /// For a runtime that no controller watches.
+    pub const UNWATCHED: Self = Self {
+        opened_at: Timestamp::MAX,
+        restored_at: None,
+    };
 }
 
 impl Bundle {

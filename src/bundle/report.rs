@@ -27,6 +27,9 @@ pub struct Report {
     /// What the calls that wait for a larger share of a Budget would reserve.
     #[serde(default)]
     pub demand: Option<Demand>,
+    /// Whether a resumed task waits for a `Clearance`.
+    #[serde(default)]
+    pub awaits_clearance: bool,
     /// Whether the pod has stopped, so that this is its last word.
     #[serde(default)]
     pub is_final: bool,
@@ -60,6 +63,20 @@ pub struct Statement {
     /// Their running calls are not in the totals yet.
     #[serde(default)]
     pub working_tasks: u64,
+    /// `None` on PostgreSQL.
+    #[serde(default)]
+    pub disk: Option<Disk>,
+}
+
+/// The room that a SQLite store takes, and has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Disk {
+    pub store_bytes: u64,
+    /// On the file system, and inside the store's file.
+    pub free_bytes: u64,
+    /// Of the file system, which may hold far more than the claim.
+    pub capacity_bytes: u64,
 }
 
 /// The store as the latest process to open it found it, by which a restored backup is known.

@@ -107,6 +107,7 @@ pub fn bundle(
         memory_bytes: memory_limit(agent).unwrap_or(defaults.memory_bytes),
         is_memory_unset: memory_limit(agent).is_none(),
         has_successor: !agent.has_claim() && agent.replicas() > 0,
+        is_ephemeral: agent.is_ephemeral(),
     };
     let output_schema = agent.spec.output_schema.clone().map(serde_json::Value::Object);
     if let Some(error) = output_schema

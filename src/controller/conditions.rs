@@ -13,6 +13,8 @@ pub(super) enum ConditionType {
     Stalled,
     Suspended,
     BudgetExhausted,
+    Degraded,
+    StorageLow,
     SelectsNothing,
 }
 
@@ -77,6 +79,13 @@ impl Health {
     }
 }
 
+/// Why a condition that leaves Ready alone is true.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Warning {
+    pub reason: String,
+    pub message: String,
+}
+
 /// Builds a list of conditions. One whose status is as before keeps its time.
 pub(super) struct Conditions<'a> {
     previous: &'a [Condition],
@@ -112,6 +121,17 @@ impl<'a> Conditions<'a> {
     /// Adds a true condition, whose reason is its type.
     pub fn raise(&mut self, type_: ConditionType, message: &str) {
         self.add(type_, true, &format!("{type_:?}"), message);
+    }
+
+    pub fn warn(&mut self, type_: ConditionType, warning: &Warning) {
+        self.add(type_, true, &warning.reason, &warning.message);
+    }
+
+    /// Adds the condition as it was, if it was true.
+    pub fn keep(&mut self, type_: ConditionType) {
+        if let Some(old) = type_.find_true(self.previous) {
+            self.add(type_, true, &old.reason, &old.message);
+        }
     }
 
     /// Adds a condition that is asked for, and is not true yet.

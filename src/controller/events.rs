@@ -18,6 +18,10 @@ pub(super) enum EventReason {
     UsageNotRecorded,
     UsageLost,
     StoreRolledBack,
+    Degraded,
+    Recovered,
+    StorageLow,
+    VolumeGrowing,
 }
 
 pub(super) struct Events(Recorder);
@@ -28,7 +32,10 @@ impl Events {
     }
 
     pub async fn announce(&self, object: &ObjectReference, reason: EventReason, message: &str) {
-        let is_routine = reason == EventReason::BudgetAvailable;
+        let is_routine = matches!(
+            reason,
+            EventReason::BudgetAvailable | EventReason::Recovered | EventReason::VolumeGrowing
+        );
         self.publish(object, is_routine, format!("{reason:?}"), message)
             .await;
     }

@@ -149,6 +149,25 @@ fn add_agent(out: &mut Snapshot, agent: &Agent) {
         &labels,
         u8::from(is_ready).into(),
     );
+    for (type_, name, help) in [
+        (
+            ConditionType::Degraded,
+            "cardinal_agent_degraded",
+            "Whether the Agent's recent tasks mostly fail.",
+        ),
+        (
+            ConditionType::StorageLow,
+            "cardinal_agent_storage_low",
+            "Whether the Agent's volume is 80% full.",
+        ),
+    ] {
+        out.add_gauge(
+            name,
+            help,
+            &labels,
+            u8::from(type_.find_true(&status.conditions).is_some()).into(),
+        );
+    }
     if let Some(usage) = &status.usage {
         out.add_totals("cardinal_agent", &labels, usage);
     }

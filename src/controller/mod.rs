@@ -44,7 +44,7 @@ use crate::{compile::Installation, telemetry::metrics::Registry};
 
 const RECONCILES_AT_ONCE: u16 = 16;
 /// Between two writes of a status in which only usage has changed. Each reaches etcd and every watcher.
-const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(5);
+const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug)]
 pub struct Settings {

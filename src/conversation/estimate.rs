@@ -8,6 +8,10 @@ use super::{File, Message, Source};
 
 /// Role markers and separators.
 pub(super) const MESSAGE_TOKENS: u64 = 8;
+
+/// English has a little over four.
+const BYTES_PER_TOKEN_MAX: u64 = 6;
+
 const FILE_TOKENS: u64 = 3000;
 pub(super) const TOOL_CALL_TOKENS: u64 = 24;
 
@@ -59,6 +63,15 @@ fn estimate_file(file: &File) -> u64 {
 }
 
 impl Message {
+    /// Fewer tokens than real text of its length has. It does not read the text.
+    pub fn least_tokens(&self) -> u64 {
+        let bytes = match self {
+            Self::User { text, .. } | Self::Assistant { text, .. } => text.len(),
+            Self::Tool(result) => result.text.len(),
+        };
+        MESSAGE_TOKENS / 2 + bytes as u64 / BYTES_PER_TOKEN_MAX
+    }
+
     pub fn estimate(&self) -> u64 {
         MESSAGE_TOKENS
             + match self {

@@ -16,7 +16,7 @@ pub use estimate::{Measured, estimate_input, estimate_text, truncate};
 pub use replay::{Block, Fields, Piece, PieceKind, Replay, blocks};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-pub use window::{Fitted, fit};
+pub use window::{DROPPED_RESULT, Fitted, fit};
 
 /// Those that every provider takes.
 pub const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Message, estimate_input, truncate};
 
-const DROPPED_RESULT: &str = "[dropped to fit the context window]";
+pub const DROPPED_RESULT: &str = "[dropped to fit the context window]";
 /// What a result takes beyond its text: its wrapping, and the marker of a cut.
 const RESULT_OVERHEAD_TOKENS: u64 = 64;
 

@@ -1,7 +1,7 @@
 //! A meter's calls, and how much the store knows of each.
 
 use crate::{
-    accounting::{Call, Charge, Usage},
+    accounting::{Call, Charge, Spend, Usage},
     store::Settlement,
 };
 
@@ -16,11 +16,16 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    pub fn stored(all: Vec<Call>, booked: usize) -> Self {
+    /// A call that is still open was cut off, and is charged its reservation.
+    pub fn stored(mut all: Vec<Call>, booked: usize) -> Self {
+        let booked = booked.min(all.len());
+        for call in &mut all[booked..] {
+            call.charged = Some(call.charge());
+        }
         Self {
-            booked: booked.min(all.len()),
+            unwritten: all[booked..].iter().map(|call| call.number).collect(),
             all,
-            unwritten: Vec::new(),
+            booked,
         }
     }
 
@@ -63,8 +68,15 @@ impl Calls {
 
     /// What the next commit must tell the store.
     pub fn settlement(&self) -> Settlement {
+        let mut spent = Spend::default();
+        for call in self.billable().filter(|call| call.charged.is_some()) {
+            spent.add(&call.spent.spend);
+        }
         if self.unwritten.is_empty() {
-            return Settlement::default();
+            return Settlement {
+                spent,
+                ..Settlement::default()
+            };
         }
         let unbooked = &self.all[self.booked..];
         Settlement {
@@ -74,6 +86,7 @@ impl Calls {
                 .cloned()
                 .collect(),
             bookable: unbooked.iter().take_while(|call| call.charged.is_some()).count(),
+            spent,
         }
     }
 
@@ -83,7 +96,7 @@ impl Calls {
         self.unwritten.retain(|number| !numbers.contains(number));
     }
 
-    /// Gives the calls that are not booked yet, for a last commit. One that is still open, as after a crash, is charged
+    /// Gives the calls that are not booked yet, for a last commit. One that is still open is charged
     /// its reservation, unless it is the one that is `still_running`.
     pub fn close(&mut self, still_running: Option<u32>) -> Vec<Call> {
         let mut closing = Vec::new();

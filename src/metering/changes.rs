@@ -1,5 +1,10 @@
 //! Tells whoever waits that the books, or what is reported with them, may have changed.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
 use tokio::sync::watch;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -11,22 +16,37 @@ pub enum Phase {
 }
 
 #[derive(Clone, Default)]
-pub struct Changes(watch::Sender<Phase>);
+pub struct Changes {
+    phase: watch::Sender<Phase>,
+    is_owed: Arc<AtomicBool>,
+}
 
 impl Changes {
     pub fn announce(&self) {
-        self.0.send_modify(|_| {});
+        self.is_owed.store(false, Relaxed);
+        self.phase.send_modify(|_| {});
+    }
+
+    /// For a change that is often undone at once, as a task's start is by its ending.
+    pub fn announce_later(&self) {
+        self.is_owed.store(true, Relaxed);
+    }
+
+    pub fn announce_if_owed(&self) {
+        if self.is_owed.load(Relaxed) {
+            self.announce();
+        }
     }
 
     pub fn subscribe(&self) -> watch::Receiver<Phase> {
-        self.0.subscribe()
+        self.phase.subscribe()
     }
 
     pub fn stop(&self) {
-        self.0.send_replace(Phase::Stopped);
+        self.phase.send_replace(Phase::Stopped);
     }
 
     pub fn has_stopped(&self) -> bool {
-        *self.0.borrow() == Phase::Stopped
+        *self.phase.borrow() == Phase::Stopped
     }
 }

@@ -75,9 +75,7 @@ impl Limits {
 
     /// Whether any of them is kept in the store.
     pub(super) fn has_periods(&self) -> bool {
-        self.periods.per_day != Cap::default()
-            || self.periods.per_month != Cap::default()
-            || !self.budgets.is_empty()
+        self.periods.has_any() || !self.budgets.is_empty()
     }
 
     pub(super) fn incurred(&self, calls: &Calls) -> Incurred {

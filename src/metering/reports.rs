@@ -14,7 +14,7 @@ use super::{changes::Phase, ledger::Ledger};
 use crate::{
     accounting::Charge,
     bundle::{Problem, Report},
-    store::StoreError,
+    store::{self, StoreError},
 };
 
 /// Under load, reports are spaced by this much. On a quiet agent one goes out at once.
@@ -31,6 +31,7 @@ pub struct Serving {
     pub problem: Option<Problem>,
     pub smallest_call: Charge,
     pub budgets: Vec<String>,
+    pub awaits_clearance: bool,
 }
 
 /// The report now, on each change, and a last time when the process has stopped. With no cursor, they have no daily rows.
@@ -46,6 +47,7 @@ pub fn reports(
         cursor,
         serving: Box::new(serving),
         next: Next::AtOnce,
+        revision: None,
     };
     stream::unfold(reporter, async |mut reporter| {
         Some((reporter.next_report().await?, reporter))
@@ -58,6 +60,8 @@ enum Next {
     AtOnce,
     /// The last one left rows out.
     Soon,
+    /// The last one lacked what replicas had yet to post.
+    AfterInterval,
     OnChange,
     Never,
 }
@@ -68,6 +72,8 @@ struct Reporter {
     cursor: Option<ReportCursor>,
     serving: Box<dyn Fn() -> Serving + Send + Sync>,
     next: Next,
+    /// That of the last report.
+    revision: Option<u64>,
     _open: TaskTrackerToken,
 }
 
@@ -76,6 +82,7 @@ impl Reporter {
         match self.next {
             Next::AtOnce => {}
             Next::Soon => sleep(URGENT_INTERVAL).await,
+            Next::AfterInterval => self.pace().await,
             Next::OnChange => {
                 self.pace().await;
                 self.changes.changed().await.ok()?;
@@ -83,12 +90,19 @@ impl Reporter {
             Next::Never => return None,
         }
         let phase = *self.changes.borrow_and_update();
-        let mut report = self.report().await;
-        self.next = if phase == Phase::Stopped {
-            Next::Never
-        } else {
-            Next::OnChange
+        let is_urgent = phase == Phase::Stopped || !self.ledger.queue().is_empty();
+        let posting = self
+            .ledger
+            .store()
+            .post(self.revision.filter(|_| !is_urgent))
+            .await;
+        self.next = match phase {
+            Phase::Stopped => Next::Never,
+            Phase::Running if matches!(posting, Ok(false)) => Next::AfterInterval,
+            Phase::Running => Next::OnChange,
         };
+        let mut report = self.report(posting).await;
+        self.revision = report.statement.as_ref().map(|statement| statement.revision);
         if let (Some(cursor), Some(statement)) = (&mut self.cursor, &report.statement) {
             cursor.extend(
                 statement
@@ -115,16 +129,21 @@ impl Reporter {
         let _ = timeout(INTERVAL - URGENT_INTERVAL, changes.wait_for(is_urgent)).await;
     }
 
-    async fn report(&self) -> Report {
+    async fn report(&self, posting: store::Result<bool>) -> Report {
         let Serving {
             bundle,
             mut problem,
             smallest_call,
             budgets,
+            awaits_clearance,
         } = (self.serving)();
         // A call that leaves the queue after this is counted twice, rather than not at all.
         let demand = self.ledger.queue().demand();
-        let statement = match self.ledger.store().statement(self.cursor.clone()).await {
+        let read = async {
+            posting?;
+            self.ledger.store().posted_statement(self.cursor.clone()).await
+        };
+        let statement = match read.await {
             Ok(mut statement) => {
                 statement.totals = statement.totals.as_of(Timestamp::now());
                 Some(statement)
@@ -142,6 +161,7 @@ impl Reporter {
             smallest_call,
             budgets,
             demand,
+            awaits_clearance,
             is_final: false,
         }
     }

@@ -81,6 +81,8 @@ pub struct Failure {
     pub message: String,
     pub retry: Retry,
     pub kind: FailureKind,
+    /// The HTTP status of a refusal.
+    pub status: Option<u16>,
     /// Whether the provider said in its stream that it had stopped.
     pub(super) is_from_provider: bool,
     /// The start of the provider's own error, unless it was about the account.
@@ -109,6 +111,7 @@ impl Failure {
             message: message.into(),
             retry: Retry::WithBackoff,
             kind: FailureKind::Other,
+            status: None,
             is_from_provider: false,
             words: None,
             is_rejection: false,
@@ -178,12 +181,15 @@ impl Failure {
             status.as_u16()
         );
         let is_rejection = matches!(status.as_u16(), 400 | 413 | 422);
-        Self::classified(
-            message.trim_end_matches([':', ' ']).into(),
-            retry,
-            body,
-            is_rejection,
-        )
+        Self {
+            status: Some(status.as_u16()),
+            ..Self::classified(
+                message.trim_end_matches([':', ' ']).into(),
+                retry,
+                body,
+                is_rejection,
+            )
+        }
     }
 
     /// An error object inside a response that began well.
@@ -236,6 +242,7 @@ impl Failure {
             message,
             retry,
             kind,
+            status: None,
             is_from_provider: false,
             words,
             is_rejection,

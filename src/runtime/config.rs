@@ -123,6 +123,14 @@ impl Config {
         self.model.iter().chain(&self.fallbacks)
     }
 
+    /// The most input that any of its models takes.
+    pub(super) fn window_tokens(&self) -> u64 {
+        self.models()
+            .map(|model| model.input_tokens_max())
+            .max()
+            .unwrap_or(0)
+    }
+
     pub fn problem(&self) -> Option<Problem> {
         self.problem.clone().or_else(|| self.tools.problem())
     }

@@ -2,6 +2,7 @@
 //! model calls and tools.
 
 mod caller;
+mod clearance;
 mod config;
 mod metrics;
 mod running;
@@ -25,7 +26,7 @@ pub use tasks::TaskService;
 use self::{services::Services, stream::Halt};
 use crate::{
     a2a::{Error, ErrorKind},
-    bundle::{CallerSpend, ProblemKind, Report},
+    bundle::{CallerSpend, Clearance, ProblemKind, Report},
     memory,
     metering::{self, Ledger, ReportCursor, Serving},
     store::{Store, StoreError},
@@ -35,8 +36,10 @@ use crate::{
     },
 };
 
-/// How long halted tasks get to cancel their children and store their endings at shutdown.
+/// How long halted tasks get for their last writes at shutdown.
 const LAST_WRITES_WAIT: Duration = Duration::from_millis(3500);
+
+const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Runtime {
     services: Arc<Services>,
@@ -50,6 +53,7 @@ impl Runtime {
             Arc::downgrade(&services),
             services.config().tools.changes(),
         ));
+        tokio::spawn(announce_news(Arc::downgrade(&services)));
         Arc::new(Self {
             tasks: TaskService::start(services.clone()).await,
             services,
@@ -81,6 +85,11 @@ impl Runtime {
         self.services.running.halt_all(Halt::Suspend);
     }
 
+    /// Lets resumed tasks run their tools, unless they are from a backup.
+    pub fn clear(&self, clearance: Clearance) {
+        self.services.clearances.accept(clearance);
+    }
+
     /// Whether the store has ever been reached. A pod that has not must not replace one that has.
     pub fn is_ready(&self) -> bool {
         !self.services.store.id().is_empty()
@@ -92,9 +101,15 @@ impl Runtime {
         anyhow::anyhow!("the store's thread has stopped")
     }
 
-    /// Refuses new tasks, lets running ones finish until `deadline` resolves, and fails the rest.
+    /// Refuses new tasks, and hands each running one over at its next checkpoint, or else when `deadline` resolves.
+    /// With an ephemeral store they go on until then, and the rest fail.
     pub async fn drain(&self, deadline: impl Future<Output = ()>) {
-        self.services.running.drain(deadline).await;
+        let halt = if self.config().bundle.capacity.is_ephemeral {
+            Halt::Shutdown
+        } else {
+            Halt::HandOver
+        };
+        self.services.running.drain(deadline, halt).await;
         let last_writes = async {
             self.services.running.ended().await;
             let config = self.config();
@@ -118,6 +133,7 @@ impl Runtime {
                 problem: config.problem(),
                 smallest_call: config.smallest_call(),
                 budgets: config.bundle.attribution.budgets.clone(),
+                awaits_clearance: services.clearances.is_awaited(),
             }
         })
     }
@@ -135,6 +151,20 @@ impl Runtime {
                 &[("store", &statement.store_id)],
                 &statement.totals,
             );
+            if let Some(disk) = statement.disk {
+                snapshot.add_gauge(
+                    "cardinal_store_bytes",
+                    "What the tasks and books take on the disk.",
+                    &[],
+                    disk.store_bytes as f64,
+                );
+                snapshot.add_gauge(
+                    "cardinal_store_free_bytes",
+                    "What the store can still write.",
+                    &[],
+                    disk.free_bytes as f64,
+                );
+            }
         }
         let running = self.services.running.count() as f64;
         snapshot.add_gauge(
@@ -156,6 +186,28 @@ impl Runtime {
         registry.register_collector(Box::new(snapshot));
         self.services.metrics.register(&mut registry);
         telemetry::metrics::encode([&registry])
+    }
+}
+
+/// Reports tasks that have begun and not ended, and room that the disk has gained or lost.
+async fn announce_news(services: Weak<Services>) {
+    let mut announced_free_bytes = None;
+    for tick in 0u64.. {
+        tokio::time::sleep(NEWS_INTERVAL).await;
+        let Some(services) = services.upgrade() else {
+            return;
+        };
+        if tick % 5 == 0
+            && !services.store.is_shared()
+            && let Ok(Some(disk)) = services.store.disk().await
+        {
+            let announced = announced_free_bytes.get_or_insert(disk.free_bytes);
+            if disk.free_bytes.abs_diff(*announced) > *announced / 10 {
+                *announced = disk.free_bytes;
+                services.ledger.changes().announce_later();
+            }
+        }
+        services.ledger.changes().announce_if_owed();
     }
 }
 
@@ -197,6 +249,7 @@ impl From<StoreError> for Error {
             StoreError::NotOwner => {
                 ErrorKind::UnsupportedOperation.because("the task has been answered already")
             }
+            StoreError::Full => ErrorKind::Unavailable.because(error.to_string()),
             StoreError::TooManyPushTargets => ErrorKind::InvalidParams.because(error.to_string()),
             other => {
                 tracing::warn!(error = %other, "a request was refused");

@@ -17,6 +17,8 @@ pub(super) struct RunningTurns {
     /// By their tasks' ids.
     streams: Arc<Streams>,
     tracker: TaskTracker,
+    /// Fires when a drain begins that tasks outlive.
+    handing_over: CancellationToken,
     /// Fires when a drain's time is up.
     out_of_time: CancellationToken,
 }
@@ -66,14 +68,25 @@ impl RunningTurns {
         self.tracker.is_closed()
     }
 
-    /// Lets the turns finish until `deadline` resolves, and then halts the rest.
-    pub async fn drain(&self, deadline: impl Future<Output = ()>) {
+    pub fn is_handing_over(&self) -> bool {
+        self.handing_over.is_cancelled()
+    }
+
+    pub async fn handing_over(&self) {
+        self.handing_over.cancelled().await;
+    }
+
+    /// Waits for the turns until `deadline` resolves, and then halts the rest.
+    pub async fn drain(&self, deadline: impl Future<Output = ()>, halt: Halt) {
         self.tracker.close();
+        if halt == Halt::HandOver {
+            self.handing_over.cancel();
+        }
         tokio::select! {
             () = self.tracker.wait() => {}
             () = deadline => {}
         }
-        self.halt_all(Halt::Shutdown);
+        self.halt_all(halt);
         self.out_of_time.cancel();
     }
 

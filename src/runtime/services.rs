@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{config::Config, metrics::TurnMetrics, running::RunningTurns};
+use super::{clearance::Clearances, config::Config, metrics::TurnMetrics, running::RunningTurns};
 use crate::{
     a2a::{Error, ErrorKind},
     memory::{MEMORY, Need},
@@ -17,6 +17,7 @@ pub(super) struct Services {
     pub ledger: Arc<Ledger>,
     pub running: RunningTurns,
     pub metrics: TurnMetrics,
+    pub clearances: Clearances,
     config: watch::Sender<Arc<Config>>,
 }
 
@@ -28,6 +29,7 @@ impl Services {
             store,
             running: RunningTurns::default(),
             metrics: TurnMetrics::default(),
+            clearances: Clearances::default(),
             config: watch::Sender::new(Arc::new(config)),
         }
     }

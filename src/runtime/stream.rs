@@ -11,8 +11,10 @@ use tokio::{
 use crate::{
     a2a::{
         Artifact, ArtifactUpdate, Data, Error, ErrorKind, Event, Message, Part, Role, StatusUpdate, Task,
-        TaskState, TaskStatus, text_of,
+        TaskState, TaskStatus, extensions, text_of,
     },
+    accounting::Spend,
+    bundle::fingerprint,
     memory::{MEMORY, MemoryGuard},
     store::StoredTask,
 };
@@ -32,13 +34,24 @@ pub(super) const RESULT_ARTIFACT: &str = "result";
 pub(super) enum Halt {
     Cancel,
     Suspend,
+    /// It fails as interrupted.
     Shutdown,
+    /// Another runtime goes on with it.
+    HandOver,
+}
+
+/// Tool calls or a result, as clients see them.
+pub(super) struct Activity {
+    pub key: String,
+    pub parts: Vec<Part>,
 }
 
 /// An event that is no chunk of the answer.
 enum Item {
     Activity(Box<TaskStatus>),
     Result(Box<Artifact>),
+    /// The answer begins again after so many bytes, as a call that was cut is made anew.
+    Retraction(usize),
 }
 
 /// How many events, bytes of the answer and items a reader has had.
@@ -53,6 +66,8 @@ struct Cursor {
 struct Progress {
     answer: String,
     items: Vec<Item>,
+    /// By the task's calls that have ended.
+    spent: Spend,
     /// For each event, the length of its chunk, or 0 for an item. An answer has thousands.
     events: Vec<u16>,
     /// Set once the ending is durable, or known to be lost.
@@ -82,6 +97,14 @@ pub(super) struct TaskStream {
     started: StoredTask,
     progress: watch::Sender<Progress>,
     halt: watch::Sender<Option<Halt>>,
+}
+
+fn unretracted<'a>(answer: &'a str, items: &[Item]) -> &'a str {
+    let start = items.iter().rev().find_map(|item| match item {
+        Item::Retraction(bytes) => Some(*bytes),
+        _ => None,
+    });
+    &answer[start.unwrap_or(0)..]
 }
 
 fn answer_artifact(text: &str) -> Artifact {
@@ -140,8 +163,35 @@ impl TaskStream {
         });
     }
 
-    pub fn show(&self, parts: Vec<Part>) {
-        self.show_message(self.started.task.message(parts));
+    /// What has the same `key` is the same message, on whichever runtime it is shown.
+    pub fn show(&self, Activity { key, parts }: Activity) {
+        let message_id = fingerprint(format!("{} {key}", self.task_id()).as_bytes());
+        if self
+            .started
+            .task
+            .history
+            .iter()
+            .all(|known| known.message_id != message_id)
+        {
+            self.show_message(Message {
+                message_id,
+                ..self.started.task.message(parts)
+            });
+        }
+    }
+
+    pub fn set_spent(&self, spent: Spend) {
+        self.progress.send_if_modified(|progress| {
+            progress.spent = spent;
+            false
+        });
+    }
+
+    /// The task as it stands, with what it has spent so far.
+    pub fn snapshot_with_spend(&self) -> Task {
+        let mut task = self.snapshot();
+        extensions::show_running(&mut task, &self.progress.borrow().spent);
+        task
     }
 
     fn show_message(&self, message: Message) {
@@ -206,11 +256,16 @@ impl TaskStream {
                 .map(|it| text_of(&it.parts, ""))
                 .unwrap_or_default()
         };
-        if let Some(more) = answer(later)
-            .strip_prefix(&answer(&known))
-            .filter(|more| !more.is_empty())
-        {
-            self.append(more, false);
+        let (shown, latest) = (answer(&known), answer(later));
+        match latest.strip_prefix(&shown) {
+            Some(more) => self.append(more, false),
+            // The task has changed hands, and may yet say the same again.
+            None if shown.starts_with(&latest) && !later.status.state.is_ending() => {}
+            None => {
+                self.progress
+                    .send_modify(|progress| progress.add_item(Item::Retraction(progress.answer.len())));
+                self.append(&latest, false);
+            }
         }
         let seen: HashSet<_> = known.history.iter().map(|message| &message.message_id).collect();
         let news = later
@@ -270,12 +325,14 @@ impl TaskStream {
 
     fn task_with(&self, answer: &str, items: &[Item]) -> Task {
         let mut task = self.started.task.clone();
+        let answer = unretracted(answer, items);
         task.artifacts
             .extend((!answer.is_empty()).then(|| answer_artifact(answer)));
         for item in items {
             match item {
                 Item::Activity(status) => task.history.extend(status.message.clone()),
                 Item::Result(artifact) => task.artifacts.push(*artifact.clone()),
+                Item::Retraction(_) => {}
             }
         }
         task
@@ -333,6 +390,7 @@ impl Subscription {
             })
         };
         let event = |item: &Item| match item {
+            Item::Retraction(_) => chunk("", false, false),
             Item::Result(artifact) => {
                 let task_id = id.clone();
                 let context_id = context_id.clone();
@@ -396,7 +454,11 @@ impl Subscription {
                         .rfind(|message| message.role == Role::User);
                     let replaces = question.is_some_and(Message::is_from_adk);
                     events.push(chunk(
-                        if replaces { &progress.answer } else { "" },
+                        if replaces {
+                            unretracted(&progress.answer, &progress.items)
+                        } else {
+                            ""
+                        },
                         !replaces,
                         true,
                     ));

@@ -9,7 +9,10 @@ use axum::http::{HeaderMap, header};
 use jsonwebtoken::{Validation, errors::ErrorKind as TokenError};
 use serde_json::Value;
 
-use super::keys::{KeySource, Keys, issuer_of};
+use super::{
+    access_log,
+    keys::{KeySource, Keys, issuer_of},
+};
 use crate::{
     a2a::{Error, ErrorKind},
     api::OidcRule,
@@ -104,6 +107,12 @@ impl Authenticator {
 
     /// Admits a request to the A2A methods.
     pub async fn caller(&self, headers: &HeaderMap, bundle: &Bundle) -> Result<Caller, Error> {
+        self.identify(headers, bundle)
+            .await
+            .inspect_err(access_log::refusal)
+    }
+
+    async fn identify(&self, headers: &HeaderMap, bundle: &Bundle) -> Result<Caller, Error> {
         let Self::Tokens { cluster, issuers } = self else {
             return check_not_a_web_page(headers).map(|()| Caller::Admin("local".into()));
         };
@@ -175,7 +184,7 @@ impl Authenticator {
 
     /// Admits the controller and the administrator.
     pub async fn bookkeeper(&self, headers: &HeaderMap, bundle: &Bundle) -> Result<(), Error> {
-        match self.only(Audience::Report, headers, bundle).await {
+        match self.check(Audience::Report, headers, bundle).await {
             Err(_) => self.only(Audience::Admin, headers, bundle).await,
             admitted => admitted,
         }
@@ -183,6 +192,12 @@ impl Authenticator {
 
     /// Admits the controller for `Audience::Report`, and otherwise the administrator.
     pub async fn only(&self, audience: Audience, headers: &HeaderMap, bundle: &Bundle) -> Result<(), Error> {
+        self.check(audience, headers, bundle)
+            .await
+            .inspect_err(access_log::refusal)
+    }
+
+    async fn check(&self, audience: Audience, headers: &HeaderMap, bundle: &Bundle) -> Result<(), Error> {
         let Self::Tokens { cluster, .. } = self else {
             return check_not_a_web_page(headers);
         };
@@ -196,7 +211,10 @@ impl Authenticator {
             return Ok(());
         }
         let audience = audience.of(&bundle.namespace, &bundle.name);
-        Err(ErrorKind::PermissionDenied.because(format!("this needs a token of {subject} for {audience}")))
+        Err(ErrorKind::PermissionDenied.because(format!(
+            "this needs a token of {subject} for {audience}, and not one of {}",
+            claims.subject()
+        )))
     }
 }
 

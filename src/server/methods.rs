@@ -9,6 +9,7 @@ use futures::{
 };
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::access_log;
 use crate::{
     a2a::{
         self, Error, ErrorKind, Event, ListRequest, ListResponse, PushConfig, PushRequest, SendRequest, Task,
@@ -58,6 +59,20 @@ impl Operation {
                 );
             }
         })
+    }
+
+    /// Its method and task, if it shows tasks or their push targets.
+    fn reading(&self) -> Option<(&'static str, &str)> {
+        match self {
+            Self::Get(request) => Some(("GetTask", &request.id)),
+            Self::Subscribe(request) => Some(("SubscribeToTask", &request.id)),
+            Self::List(_) => Some(("ListTasks", "")),
+            Self::GetPush(request) => Some(("GetTaskPushNotificationConfig", &request.task_id)),
+            Self::ListPushes(request) => Some(("ListTaskPushNotificationConfigs", &request.task_id)),
+            Self::AddPush(config) => Some(("CreateTaskPushNotificationConfig", &config.task_id)),
+            Self::Cancel(request) => Some(("CancelTask", &request.id)),
+            Self::Send(_) | Self::Stream(_) | Self::DeletePush(_) | Self::ExtendedCard => None,
+        }
     }
 
     pub fn traced(mut self, headers: &HeaderMap) -> Self {
@@ -117,6 +132,9 @@ pub trait Methods: Send + Sync {
 #[async_trait]
 impl Methods for TaskService {
     async fn call(&self, caller: Caller, operation: Operation, is_v03: bool) -> Result<Answer, Error> {
+        if let (Caller::Admin(name), Some((method, task))) = (&caller, operation.reading()) {
+            access_log::administrators_read(name, method, task);
+        }
         let payload = match operation {
             Operation::Send(request) => {
                 let history_length = request.configuration.history_length;

@@ -1,5 +1,6 @@
 //! An agent's HTTP server: bindings, authentication and reload.
 
+mod access_log;
 mod auth;
 mod grpc;
 mod jsonrpc;

@@ -10,13 +10,16 @@ use axum::{
 };
 use futures::StreamExt;
 use jiff::civil::Date;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Server, grpc, jsonrpc, requests, responses, rest};
+use super::{Server, access_log, grpc, jsonrpc, requests, responses, rest};
 use crate::{
     a2a::{self, Error, ErrorKind},
-    bundle::{Audience, Bundle, CALLERS_PATH, GRANT_PATH, HALT_PATH, READY_PATH, REPORT_PATH, fingerprint},
+    bundle::{
+        Audience, Bundle, CALLERS_PATH, CLEARANCE_PATH, GRANT_PATH, HALT_PATH, READY_PATH, REPORT_PATH,
+        TASK_CALLER_PATH, fingerprint,
+    },
     telemetry::metrics,
 };
 
@@ -29,6 +32,7 @@ fn control_routes() -> Router<Arc<Server>> {
     Router::new()
         .route(REPORT_PATH, get(reports))
         .route(GRANT_PATH, post(grant))
+        .route(CLEARANCE_PATH, post(clear))
         .route(HALT_PATH, post(halt))
         .route("/metrics", get(metrics))
 }
@@ -39,6 +43,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .route(a2a::CARD_PATH, get(card))
         .route("/usage", get(usage))
         .route(CALLERS_PATH, get(spend_by_caller))
+        .route(TASK_CALLER_PATH, get(caller_of_task))
         .route(READY_PATH, get(readiness))
         .route("/healthz", get(|| async { "ok" }))
         .route(grpc::PATH, post(grpc::handle))
@@ -162,18 +167,54 @@ async fn spend_by_caller(
         .authenticator
         .only(Audience::Admin, &headers, &server.runtime.config().bundle)
         .await?;
+    access_log::administrators_read(&server.runtime.config().bundle.admin, CALLERS_PATH, "");
     Ok(responses::json(responses::encode(
         &server.runtime.spend_by_caller(from, to).await?,
     )))
 }
 
-async fn grant(State(server): State<Arc<Server>>, headers: HeaderMap, body: Body) -> Result<(), Error> {
+#[derive(Deserialize)]
+struct TaskQuery {
+    task: String,
+}
+
+async fn caller_of_task(
+    State(server): State<Arc<Server>>,
+    headers: HeaderMap,
+    Query(TaskQuery { task }): Query<TaskQuery>,
+) -> Result<Response, Error> {
+    let caller = server
+        .authenticator
+        .caller(&headers, &server.runtime.config().bundle)
+        .await?;
+    Ok(match server.runtime.tasks().caller_of(&caller, &task).await? {
+        Some(name) => responses::json(responses::encode(&name)),
+        None => StatusCode::NOT_FOUND.into_response(),
+    })
+}
+
+async fn clear(State(server): State<Arc<Server>>, headers: HeaderMap, body: Body) -> Result<(), Error> {
+    server
+        .runtime
+        .clear(controllers_request(&server, &headers, body).await?);
+    Ok(())
+}
+
+async fn controllers_request<T: DeserializeOwned>(
+    server: &Server,
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<T, Error> {
     server
         .authenticator
-        .only(Audience::Report, &headers, &server.runtime.config().bundle)
+        .only(Audience::Report, headers, &server.runtime.config().bundle)
         .await?;
-    let request = serde_json::from_slice(&requests::read_body(body).await?);
-    let request = request.map_err(|error| ErrorKind::Parse.because(error.to_string()))?;
+    serde_json::from_slice(&requests::read_body(body).await?)
+        .map_err(|error| ErrorKind::Parse.because(error.to_string()))
+}
+
+async fn grant(State(server): State<Arc<Server>>, headers: HeaderMap, body: Body) -> Result<(), Error> {
+    let request = controllers_request(&server, &headers, body).await?;
     if server.runtime.ledger().accept_grant(request).await? {
         Ok(())
     } else {

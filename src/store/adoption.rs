@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use crate::store::{
     Result, WhenLocked,
     engine::{
-        database::Database,
+        database::{Database, Lock},
         sqlite::{DATABASE_FILE, Sqlite, row_of},
         values::{Cell, Param, Row},
     },
@@ -15,12 +15,13 @@ use crate::store::{
     tables::books::Books,
 };
 
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 11] = [
     "store",
     "meters",
     "tasks",
     "work",
     "work_messages",
+    "results",
     "pushes",
     "calls",
     "rollups",
@@ -47,8 +48,8 @@ pub(super) async fn adopt(db: &Database, dir: &Path) -> Result<()> {
         unreachable!("it was opened as SQLite")
     };
 
-    db.begin().await?;
-    let mut books = Books::lock(db).await?;
+    db.begin_write(Lock::Exclusive).await?;
+    let (mut books, _) = Books::read(db).await?;
     // With the same id, an earlier attempt got as far as its commit.
     if books.id()? != id {
         if books.totals()?.tasks.total() > 0 || db.row("SELECT id FROM tasks LIMIT 1", &[]).await?.is_some() {
@@ -64,6 +65,7 @@ pub(super) async fn adopt(db: &Database, dir: &Path) -> Result<()> {
     let Sqlite {
         connection,
         lock: _lock,
+        ..
     } = source;
     connection.close().map_err(|(_, error)| error)?;
     std::fs::rename(&file, dir.join(format!("moved-{id}.db"))).map_err(failed)?;
@@ -106,6 +108,7 @@ async fn copy(source: &Sqlite, db: &Database, table: &str) -> Result<()> {
     let put = async |Row(cells): Row| {
         let param = |(cell, (_, is_text)): (Cell, &(String, bool))| match cell {
             Cell::Text(text) => Param::Text(Some(text.into())),
+            Cell::Bytes(bytes) => Param::Bytes(bytes),
             Cell::Integer(number) => Param::Integer(Some(number)),
             Cell::Null if *is_text => Param::Text(None),
             Cell::Null => Param::Integer(None),

@@ -25,6 +25,7 @@ async fn fill_in_daily_rows(tx: &Transaction<'_>) -> Result<()> {
     for ((day, model), [all, filed]) in sums {
         if all.progress() > filed.progress() {
             tx.books()
+                .await?
                 .daily
                 .insert((day, model, Attribution::default()), all.beyond(&filed));
         }

@@ -3,25 +3,25 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::Context;
-use futures::try_join;
 use jiff::{Timestamp, civil::Date};
 
 use super::{
-    Acquisition, Cursor, DuePush, EndState, Ending, LateCall, Page, PostgresSettings, PushTarget, Result,
-    Saved, Signal, Step, StoreError, StoredTask, TaskFilter, TaskProgress, WhenLocked,
+    Acquisition, Adoption, Conversation, Cursor, DuePush, Ending, LateCall, Page, PostgresSettings,
+    PushTarget, Result, Results, Saved, Signal, Step, StoreError, StoredTask, TaskFilter, TaskProgress,
+    WhenLocked,
     engine::sqlite::Sqlite,
     tables::{
-        books,
-        checkpoints::{self, WhenShort},
-        ledger, listing, pushes, replicas, results, tasks,
+        books::Books, checkpoints, conversations, ledger, listing, pushes, replicas, results, statement,
+        tasks, transaction::Transaction, unposted,
     },
+    turns,
+    worker::Purpose,
     writer::{Source, Writer},
 };
 use crate::{
     a2a::{PushConfig, Task},
     accounting::{Charges, Reservation, Shortfall, utc_day},
-    bundle::{CallerSpend, GrantRequest, Statement},
-    conversation::Message,
+    bundle::{CallerSpend, Disk, GrantRequest, Statement},
 };
 
 /// One runtime's handle on an agent's store. Each method is one transaction, durable when it
@@ -70,120 +70,68 @@ impl Store {
         &self,
         step: Arc<Step>,
     ) -> Result<Option<std::result::Result<Reservation, Shortfall>>> {
+        let purpose = match step.acquisition {
+            Some(Acquisition::New(..)) => Purpose::NewTask,
+            _ => Purpose::Step,
+        };
         self.writer
-            .write(async move |tx| {
-                let Step {
-                    task_id,
-                    caller,
-                    acquisition,
-                    push,
-                    checkpoint,
-                    settlement,
-                    reservation_request,
-                } = &*step;
-                if let Some(target) = push {
-                    pushes::check_room(tx, target).await?;
-                }
-                match acquisition {
-                    Some(Acquisition::New(stored, request)) => {
-                        tasks::insert(tx, stored, request.as_deref()).await?
-                    }
-                    Some(Acquisition::Paused(stored, paused_at)) => {
-                        tasks::resume(tx, &stored.task, *paused_at).await?
-                    }
-                    None => tasks::check_owner(tx, task_id, tx.owner).await?,
-                }
-                if let Some(target) = push {
-                    pushes::put(tx, target).await?;
-                }
-                if let Some(checkpoint) = checkpoint {
-                    checkpoints::put(tx, task_id, checkpoint).await?;
-                }
-                ledger::enter(tx, task_id, caller, settlement).await?;
-                let Some(reservation_request) = reservation_request else {
-                    return Ok(None);
-                };
-                ledger::reserve(tx, task_id, reservation_request).await.map(Some)
-            })
+            .write(purpose, async move |tx| turns::advance(tx, &step).await)
             .await
     }
 
     /// Ends a turn, adds its calls to the books, and makes its push targets due.
     pub async fn end(&self, ending: Arc<Ending>) -> Result<()> {
         self.writer
-            .write(async move |tx| {
-                let Ending {
-                    stored: stored @ StoredTask { caller, task },
-                    calls,
-                    has_open_call,
-                    end_state,
-                } = &*ending;
-                let transcript = match end_state {
-                    EndState::Paused(_) => None,
-                    EndState::Over { transcript, .. } => Some(&transcript[..]),
-                };
-                tasks::release(tx, stored, transcript, *has_open_call).await?;
-                let checkpoint = async {
-                    match end_state {
-                        EndState::Paused(checkpoint) => checkpoints::put(tx, &task.id, checkpoint).await,
-                        EndState::Over {
-                            last_messages,
-                            summary,
-                            ..
-                        } => {
-                            tx.books().totals()?.record_task(summary.clone());
-                            checkpoints::close(tx, &task.id, last_messages.as_deref()).await
-                        }
-                    }
-                };
-                try_join!(
-                    checkpoint,
-                    pushes::make_due(tx, &task.id),
-                    ledger::book(tx, &task.id, caller, calls)
-                )
-                .map(drop)
-            })
+            .write(Purpose::Ending, async move |tx| turns::end(tx, &ending).await)
             .await
     }
 
     /// Books the call that outlasted its task, whose metadata now has that call's usage.
     pub async fn end_call(&self, late: Arc<LateCall>) -> Result<()> {
         self.writer
-            .write(async move |tx| {
-                let LateCall {
-                    task_id,
-                    caller,
-                    call,
-                    metadata,
-                } = &*late;
-                tasks::release_ended(tx, task_id, metadata).await?;
-                tx.books().totals()?.amend_task(task_id, &call.spent.spend);
-                ledger::book(tx, task_id, caller, std::slice::from_ref(call)).await
-            })
+            .write(Purpose::Ending, async move |tx| turns::end_call(tx, &late).await)
             .await
     }
 
-    /// Takes over some of the tasks whose runtime is gone, and gives their ids.
-    pub async fn adopt_orphans(&self) -> Result<Vec<String>> {
-        let owner = self.owner.clone();
-        if !self
-            .writer
-            .read(async move |db| replicas::has_orphans(db, &owner).await)
-            .await?
-        {
-            return Ok(Vec::new());
-        }
-        self.writer.write(async |tx| replicas::adopt(tx).await).await
+    /// Leaves a task for another runtime to go on with, if it is this handle's.
+    pub async fn hand_over(&self, id: &str) -> Result<()> {
+        let id = id.to_owned();
+        self.writer
+            .write(Purpose::Ending, async move |tx| replicas::hand_over(tx, &id))
+            .await
     }
 
-    /// A task that is to be ended, without the results that there is no room for. `None` if it is not this handle's.
-    pub async fn orphan(&self, id: &str) -> Result<Option<Saved>> {
+    /// Takes over some of the `wanted` tasks whose runtime is gone, or has handed them over.
+    pub async fn adopt_orphans(&self, wanted: impl Fn(&str) -> bool) -> Result<Adoption> {
+        let owner = self.owner.clone();
+        let mut ids = self
+            .writer
+            .read(async move |db| replicas::orphans(db, &owner).await)
+            .await?;
+        ids.retain(|id| wanted(id));
+        if ids.is_empty() {
+            return Ok(Adoption::default());
+        }
+        let adopt = async move |tx: &Transaction| {
+            let task_ids = replicas::adopt(tx, &ids).await?;
+            let books = tx.books().await?;
+            let opened_at = books
+                .opening
+                .as_ref()
+                .map_or(books.opened_at(), |opening| Ok(opening.at))?;
+            Ok(Adoption { task_ids, opened_at })
+        };
+        self.writer.write(Purpose::Upkeep, adopt).await
+    }
+
+    /// `None` if the task is not this handle's.
+    pub async fn orphan(&self, id: &str, results: Results) -> Result<Option<Saved>> {
         let id = id.to_owned();
         let owner = self.owner.clone();
         self.writer
             .read(async move |db| match tasks::check_owner(db, &id, &owner).await {
                 Err(StoreError::NotOwner) => Ok(None),
-                owned => owned.and(checkpoints::load(db, &id, WhenShort::Abridge).await),
+                owned => owned.and(checkpoints::load(db, &id, results).await),
             })
             .await
     }
@@ -205,16 +153,31 @@ impl Store {
             return Ok(0);
         }
         self.writer
-            .write(async move |tx| tasks::expire(tx, before, limit).await)
+            .write(Purpose::Upkeep, async move |tx| {
+                tasks::expire(tx, before, limit).await
+            })
             .await
     }
 
-    /// What the conversation's ended tasks have left, or `ForeignConversation`.
-    pub async fn conversation(&self, caller: &str, context_id: &str) -> Result<Vec<Message>> {
+    /// What the conversation's ended tasks have left, as far back as fills a window, or `ForeignConversation`.
+    pub async fn conversation(
+        &self,
+        caller: &str,
+        context_id: &str,
+        window_tokens: u64,
+    ) -> Result<Conversation> {
         let caller = caller.to_owned();
         let context_id = context_id.to_owned();
         self.writer
-            .read(async move |db| tasks::conversation(db, &caller, &context_id).await)
+            .read(async move |db| conversations::read(db, &caller, &context_id, window_tokens).await)
+            .await
+    }
+
+    /// Whose task it is.
+    pub async fn caller(&self, id: &str) -> Result<Option<String>> {
+        let id = id.to_owned();
+        self.writer
+            .read(async move |db| tasks::caller(db, &id).await)
             .await
     }
 
@@ -237,7 +200,7 @@ impl Store {
     pub async fn saved(&self, id: &str) -> Result<Option<Saved>> {
         let id = id.to_owned();
         self.writer
-            .read(async move |db| checkpoints::load(db, &id, WhenShort::Fail).await)
+            .read(async move |db| checkpoints::load(db, &id, Results::Whole).await)
             .await
     }
 
@@ -249,18 +212,45 @@ impl Store {
     }
 
     pub async fn charges(&self) -> Result<Charges> {
-        self.writer.read(books::charges).await
+        self.writer
+            .read(async |db| Ok(std::mem::take(Books::read(db).await?.0.charges()?)))
+            .await
     }
 
     /// With `cursor`, the revision that the reader has of each store, it holds the next daily rows.
     pub async fn statement(&self, cursor: Option<BTreeMap<String, u64>>) -> Result<Statement> {
+        self.post(None).await?;
+        self.posted_statement(cursor).await
+    }
+
+    /// The same, without what replicas have yet to post.
+    pub async fn posted_statement(&self, cursor: Option<BTreeMap<String, u64>>) -> Result<Statement> {
         let after = move |id: &str| cursor.as_ref().map(|cursor| cursor.get(id).copied().unwrap_or(0));
         self.writer
-            .read(async move |db| books::statement(db, &after).await)
+            .read(async move |db| statement::read(db, &after).await)
             .await
     }
 
+    /// Posts every replica's changes to the books, and returns whether it did or had no need to. It stops them all for a
+    /// moment, so it is left undone if another has posted since the revision that was `seen`.
+    pub async fn post(&self, seen: Option<u64>) -> Result<bool> {
+        if !self.is_shared {
+            return Ok(true);
+        }
+        match self.writer.read(unposted::revision_if_behind).await? {
+            None => Ok(true),
+            Some(revision) if seen.is_some_and(|seen| seen != revision) => Ok(false),
+            Some(_) => self.writer.write(Purpose::Upkeep, async |_| Ok(true)).await,
+        }
+    }
+
+    /// `None` on PostgreSQL.
+    pub async fn disk(&self) -> Result<Option<Disk>> {
+        self.writer.read(async |db| db.disk()).await
+    }
+
     pub async fn spend_by_caller(&self, from: Date, to: Date) -> Result<Vec<CallerSpend>> {
+        self.post(None).await?;
         self.writer
             .read(async move |db| ledger::by_caller(db, from, to).await)
             .await
@@ -269,13 +259,12 @@ impl Store {
     /// Returns whether the grant is for this store.
     pub async fn accept(&self, request: GrantRequest) -> Result<bool> {
         self.writer
-            .write(async move |tx| {
-                let mut books = tx.books();
+            .write(Purpose::Upkeep, async move |tx| {
+                let today = utc_day(tx.now().await?);
+                let mut books = tx.books().await?;
                 let is_ours = books.id()? == request.store_id;
                 if is_ours {
-                    books
-                        .charges()?
-                        .accept(&request.budget, &request.grant, utc_day(tx.now));
+                    books.charges()?.accept(&request.budget, &request.grant, today);
                 }
                 Ok(is_ours)
             })
@@ -285,10 +274,10 @@ impl Store {
     /// Gives back the store's grants, unless another replica goes on with them.
     pub async fn leave(&self) -> Result<()> {
         self.writer
-            .write(async |tx| {
-                tx.has_left.set(true);
+            .write(Purpose::Upkeep, async |tx| {
+                tx.replica().has_left.set(true);
                 if !replicas::has_peers(tx).await? {
-                    tx.books().charges()?.surrender();
+                    tx.books().await?.charges()?.surrender();
                 }
                 Ok(())
             })
@@ -297,14 +286,16 @@ impl Store {
 
     /// Every write does this too.
     pub async fn renew_lease(&self) -> Result<()> {
-        self.writer.write(async |_| Ok(())).await
+        self.writer.write(Purpose::Step, async |_| Ok(())).await
     }
 
     /// Asks something of the task's owner, for as long as its turn lasts.
     pub async fn signal(&self, id: &str, signal: Signal) -> Result<()> {
         let id = id.to_owned();
         self.writer
-            .write(async move |tx| replicas::signal(tx, &id, signal).await)
+            .write(Purpose::Upkeep, async move |tx| {
+                replicas::signal(tx, &id, signal).await
+            })
             .await
     }
 
@@ -320,7 +311,7 @@ impl Store {
     pub async fn show(&self, mut progress: Task) -> Result<()> {
         results::abridge_progress(&mut progress);
         self.writer
-            .write(async move |tx| replicas::show(tx, &progress).await)
+            .write(Purpose::Step, async move |tx| replicas::show(tx, &progress))
             .await
     }
 
@@ -333,9 +324,9 @@ impl Store {
 
     pub async fn put_push(&self, target: PushTarget) -> Result<()> {
         self.writer
-            .write(async move |tx| {
+            .write(Purpose::Upkeep, async move |tx| {
                 pushes::check_room(tx, &target).await?;
-                pushes::put(tx, &target).await
+                pushes::put(tx, &target)
             })
             .await
     }
@@ -351,7 +342,9 @@ impl Store {
         let task_id = task_id.to_owned();
         let id = id.to_owned();
         self.writer
-            .write(async move |tx| pushes::delete(tx, &task_id, &id).await)
+            .write(Purpose::Upkeep, async move |tx| {
+                pushes::delete(tx, &task_id, &id).await
+            })
             .await
     }
 
@@ -370,13 +363,17 @@ impl Store {
             return Ok(Vec::new());
         }
         self.writer
-            .write(async move |tx| pushes::take_due(tx, now, until, limit).await)
+            .write(Purpose::Upkeep, async move |tx| {
+                pushes::take_due(tx, now, until, limit).await
+            })
             .await
     }
 
     pub async fn finish_push(&self, due: DuePush, retry_at: Option<Timestamp>) -> Result<()> {
         self.writer
-            .write(async move |tx| pushes::finish(tx, &due, retry_at).await)
+            .write(Purpose::Upkeep, async move |tx| {
+                pushes::finish(tx, &due, retry_at).await
+            })
             .await
     }
 }

@@ -7,6 +7,7 @@ mod handle;
 mod opening;
 mod schema;
 mod tables;
+mod turns;
 mod worker;
 mod writer;
 
@@ -18,22 +19,20 @@ pub use self::{
     engine::sqlite::WhenLocked,
     handle::Store,
     tables::{
+        checkpoints::Results,
+        conversations::{Conversation, Transcript},
         replicas::{LEASE, Signal, TaskProgress},
-        results::{LargeResults, abridge},
+        results::{LargeResults, abridge, abridge_messages},
     },
 };
 use crate::{
     a2a::{Metadata, PushConfig, Task, TaskState},
-    accounting::{Call, RecentTask, ReservationRequest},
+    accounting::{Call, RecentTask, ReservationRequest, Spend},
     bundle::{Problem, ProblemKind},
     conversation::Message,
 };
 
 pub const PUSH_TARGETS_MAX: usize = 10;
-/// A conversation is read from its newest turn back to about this size, which is more than any
-/// model's window.
-pub const CONVERSATION_BYTES_MAX: usize = 16 << 20;
-
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the task has moved on, or another runtime has taken it over")]
@@ -45,6 +44,8 @@ pub enum StoreError {
     Repeated(String),
     #[error("a task may have at most {PUSH_TARGETS_MAX} push configurations")]
     TooManyPushTargets,
+    #[error("the agent's disk is full; its StorageLow condition names the remedy")]
+    Full,
     #[error("a stored value cannot be read: {0}")]
     Unreadable(String),
     /// Nothing of the operation was kept.
@@ -89,6 +90,8 @@ pub struct Checkpoint {
     pub work: String,
     /// The task's messages since the last checkpoint.
     pub messages: Vec<Message>,
+    /// Those that are not stored yet. `work` and `messages` have markers for them.
+    pub results: LargeResults,
 }
 
 /// Calls that have ended, oldest first. Each gives up its hold. They are booked at once, so that the books of any
@@ -98,6 +101,8 @@ pub struct Settlement {
     pub calls: Vec<Call>,
     /// How many of them no running call is ahead of.
     pub bookable: usize,
+    /// By all of the task's calls that have ended.
+    pub spent: Spend,
 }
 
 /// One step of a task, in this order.
@@ -128,10 +133,10 @@ pub struct Ending {
 pub enum EndState {
     Paused(Checkpoint),
     Over {
-        /// What the task adds to its conversation.
-        transcript: Vec<Message>,
-        /// The messages since the last checkpoint, if the task has large results.
-        last_messages: Option<Vec<Message>>,
+        transcript: Transcript,
+        /// Those that are not stored yet.
+        results: LargeResults,
+        has_checkpoint: bool,
         summary: RecentTask,
     },
 }
@@ -146,15 +151,27 @@ pub struct LateCall {
     pub metadata: Metadata,
 }
 
+/// The tasks that a runtime has just taken over.
+#[derive(Default)]
+pub struct Adoption {
+    pub task_ids: Vec<String>,
+    /// The store's latest opening then.
+    pub opened_at: Timestamp,
+}
+
 /// A task with all that its checkpoints hold.
 #[derive(Clone, Debug)]
 pub struct Saved {
     pub stored: StoredTask,
     pub work: Option<String>,
     pub messages: Vec<Message>,
+    /// For the markers in `work`.
+    pub results: LargeResults,
     pub calls: Vec<Call>,
     /// How many of the calls are in the books.
     pub booked_calls: usize,
+    /// How many crashes it was running at. `None` if its checkpoints are not enough to go on from.
+    pub crashes: Option<u32>,
     /// Why a part of it could not be read, if one could not.
     pub damage: Option<String>,
 }

@@ -2,20 +2,26 @@
 //! and on PostgreSQL their statements are pipelined.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::Cell,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::future::{LocalBoxFuture, join_all, try_join, try_join_all};
+use futures::{
+    future::{LocalBoxFuture, join_all, try_join_all},
+    join, try_join,
+};
 use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    LEASE, PostgresSettings, Result, StoreError,
-    engine::database::Database,
+    PostgresSettings, Result, StoreError,
+    engine::database::{Database, Lock},
     failed, opening,
-    tables::{books::Books, replicas, transaction::Transaction},
+    tables::{
+        replicas,
+        transaction::{Replica, Transaction},
+    },
 };
 
 const BATCH_MAX: usize = 512;
@@ -25,7 +31,30 @@ pub(super) trait Read: Send {
     fn answer(self: Box<Self>, db: Result<&Database>) -> LocalBoxFuture<'_, ()>;
 }
 
+/// What a write is for, which decides its lock and its claim on a full disk's reserve.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    NewTask,
+    Step,
+    Ending,
+    /// It reads the books, or changes tasks that are not the replica's own.
+    Upkeep,
+}
+
+impl Purpose {
+    /// How much of the reserve it must leave.
+    fn kept_percent(self) -> u64 {
+        match self {
+            Self::NewTask => 100,
+            Self::Step => 50,
+            Self::Ending | Self::Upkeep => 0,
+        }
+    }
+}
+
 pub(super) trait Write: Send {
+    fn purpose(&self) -> Purpose;
+
     fn run<'a>(&'a mut self, tx: &'a Transaction<'a>) -> LocalBoxFuture<'a, Result<()>>;
     fn answer(self: Box<Self>, committed: Result<()>);
 }
@@ -99,7 +128,7 @@ impl Worker {
             let connected = self.connect().await;
             if connected.is_ok() && self.needs_opening {
                 // A store on a full disk must still be readable.
-                let _ = self.transact(&mut []).await;
+                while self.transact(&mut []).await.is_err() && self.make_room(Purpose::Upkeep) {}
             }
             if !reads.is_empty() {
                 self.read(reads, connected.clone()).await;
@@ -164,19 +193,21 @@ impl Worker {
     }
 
     async fn read(&self, reads: Vec<Box<dyn Read>>, connected: Result<()>) {
-        let begin = async {
-            let db = connected.and(self.db())?;
-            // On PostgreSQL it is the transaction that names the schema.
-            if db.is_shared() {
-                db.begin().await?;
+        let db = connected.and(self.db());
+        let answers = join_all(reads.into_iter().map(|read| read.answer(db.clone())));
+        match &db {
+            // It is the transaction that names the schema, so if it fails the reads do too.
+            Ok(db) if db.is_shared() => {
+                let _ = join!(db.begin_read(), answers);
+                db.roll_back().await;
             }
-            Ok(db)
-        };
-        let db = begin.await;
-        join_all(reads.into_iter().map(|read| read.answer(db.clone()))).await;
-        if let Some(db) = db.ok().filter(|db| db.is_shared()) {
-            db.roll_back().await;
+            _ => drop(answers.await),
         }
+    }
+
+    /// Whether a write that has failed is worth another try, as some of the disk's reserve was given up for it.
+    fn make_room(&self, purpose: Purpose) -> bool {
+        matches!(&self.db, Some(Database::Sqlite(db)) if db.make_room(purpose.kept_percent()))
     }
 
     async fn write(&mut self, writes: Vec<Box<dyn Write>>) {
@@ -191,6 +222,7 @@ impl Worker {
                     let second_half = batch.split_off(batch.len() / 2);
                     batches.extend([second_half, batch]);
                 }
+                Err(_) if self.make_room(batch[0].purpose()) => batches.push(batch),
                 fate => batch
                     .into_iter()
                     .for_each(|write| write.answer(fate.clone().map_err(|it| it.error))),
@@ -199,6 +231,28 @@ impl Worker {
     }
 
     async fn transact(&mut self, writes: &mut [Box<dyn Write>]) -> std::result::Result<(), Lapse> {
+        let is_shared = self.postgres.is_some();
+        if is_shared && self.needs_opening {
+            // What a backup had not posted was spent before the opening.
+            self.attempt(&mut [], Lock::Exclusive, Opens::No).await?;
+        } else if is_shared && writes.iter().all(|write| write.purpose() != Purpose::Upkeep) {
+            match self.attempt(writes, Lock::Shared, Opens::No).await {
+                Err(Lapse {
+                    is_in_doubt: false, ..
+                }) if !self.is_broken() => {}
+                fate => return fate,
+            }
+        }
+        let opens = if self.needs_opening { Opens::Yes } else { Opens::No };
+        self.attempt(writes, Lock::Exclusive, opens).await
+    }
+
+    async fn attempt(
+        &mut self,
+        writes: &mut [Box<dyn Write>],
+        lock: Lock,
+        opens: Opens,
+    ) -> std::result::Result<(), Lapse> {
         let sure = |error| Lapse {
             error,
             is_in_doubt: false,
@@ -208,7 +262,7 @@ impl Worker {
         }
         self.commits += 1;
         let db = self.db().map_err(sure)?;
-        let outcome = match self.prepare(db, writes).await {
+        let outcome = match self.prepare(db, writes, lock, opens).await {
             Ok(opened_at) => db.commit().await.map(|()| opened_at).map_err(|error| Lapse {
                 error,
                 is_in_doubt: self.is_broken() && !writes.is_empty(),
@@ -218,43 +272,57 @@ impl Worker {
         if outcome.is_err() {
             db.roll_back().await;
         }
-        self.opened_at = Some(outcome?);
-        self.needs_opening = false;
+        if let Some(opened_at) = outcome? {
+            self.opened_at = Some(opened_at);
+            self.needs_opening = false;
+        }
         Ok(())
     }
 
-    /// All of a transaction but its commit. Returns the time of the store's latest opening.
-    async fn prepare(&self, db: &Database, writes: &mut [Box<dyn Write>]) -> Result<Timestamp> {
-        db.begin().await?;
-        let books = Books::lock(db).await?;
-        let id = books.id()?;
-        let mut opened_at = books.opened_at()?;
-        if **self.id.borrow() != *id {
-            self.id.send_replace(id.into());
-        }
-        let now = db.now().await?;
-        let connected_for = self.connected_at.elapsed();
-        let tx = Transaction {
-            db,
-            books: RefCell::new(books),
+    /// All of a transaction but its commit. With the exclusive lock on a store that is open, it returns the time of the
+    /// latest opening.
+    async fn prepare(
+        &self,
+        db: &Database,
+        writes: &mut [Box<dyn Write>],
+        lock: Lock,
+        opens: Opens,
+    ) -> Result<Option<Timestamp>> {
+        let replica = Replica {
             owner: &self.owner,
-            now,
-            connected_for,
+            connected_for: self.connected_at.elapsed(),
+            commits: self.commits,
             has_left: &self.has_left,
         };
-        if self.needs_opening {
-            opened_at = opening::note(&tx, self.opened_at).await?;
-        }
-        try_join_all(writes.iter_mut().map(|write| write.run(&tx))).await?;
-        let until = if self.has_left.get() {
-            now - LEASE
-        } else {
-            now + LEASE
+        let tx = Transaction::new(db, replica, lock);
+        let identify = async {
+            let id = tx.store_id().await?;
+            if **self.id.borrow() != id {
+                self.id.send_replace(id.into());
+            }
+            Ok(())
         };
-        let renew = replicas::renew_lease(db, &self.owner, until, self.commits);
-        try_join(tx.books.into_inner().write(db), renew).await?;
-        Ok(opened_at)
+        let work = async {
+            let opened_at = match opens {
+                Opens::Yes => Some(opening::note(&tx, self.opened_at).await?),
+                Opens::No => None,
+            };
+            try_join_all(writes.iter_mut().map(|write| write.run(&tx))).await?;
+            Ok(opened_at)
+        };
+        let ((), (), mut opened_at) = try_join!(db.begin_write(lock), identify, work)?;
+        if lock == Lock::Exclusive && !self.needs_opening {
+            opened_at = Some(tx.books().await?.opened_at()?);
+        }
+        tx.close().await.map(|()| opened_at)
     }
+}
+
+/// Whether a transaction notes an opening of the store.
+#[derive(Clone, Copy)]
+enum Opens {
+    Yes,
+    No,
 }
 
 #[derive(Clone)]

@@ -9,7 +9,7 @@ use super::{
     PostgresSettings, Result, StoreError,
     engine::database::Database,
     tables::transaction::Transaction,
-    worker::{Job, Read, Worker, Write, stopped},
+    worker::{Job, Purpose, Read, Worker, Write, stopped},
 };
 
 struct Operation<F, T> {
@@ -24,10 +24,15 @@ impl<F: AsyncFn(&Database) -> Result<T> + Send + 'static, T: Send + 'static> Rea
     }
 }
 
-impl<F: AsyncFn(&Transaction) -> Result<T> + Send, T: Send> Write for Operation<F, T> {
+impl<F: AsyncFn(&Transaction) -> Result<T> + Send, T: Send> Write for (Purpose, Operation<F, T>) {
+    fn purpose(&self) -> Purpose {
+        self.0
+    }
+
     fn run<'a>(&'a mut self, tx: &'a Transaction<'a>) -> LocalBoxFuture<'a, Result<()>> {
         async move {
-            match self.outcome.insert((self.work)(tx).await) {
+            let (_, operation) = self;
+            match operation.outcome.insert((operation.work)(tx).await) {
                 Err(failure @ (StoreError::Failed(_) | StoreError::Unreadable(_))) => Err(failure.clone()),
                 _ => Ok(()),
             }
@@ -36,10 +41,8 @@ impl<F: AsyncFn(&Transaction) -> Result<T> + Send, T: Send> Write for Operation<
     }
 
     fn answer(self: Box<Self>, committed: Result<()>) {
-        drop(
-            self.reply
-                .send(committed.and(self.outcome.unwrap_or_else(|| Err(stopped())))),
-        );
+        let (_, Operation { outcome, reply, .. }) = *self;
+        drop(reply.send(committed.and(outcome.unwrap_or_else(|| Err(stopped())))));
     }
 }
 
@@ -102,15 +105,19 @@ impl Writer {
     /// Runs `work` atomically, perhaps more than once, and returns when its fate is known.
     pub async fn write<T: Send + 'static>(
         &self,
+        purpose: Purpose,
         work: impl AsyncFn(&Transaction) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         self.submit(
-            Job::Write(Box::new(Operation {
-                work,
-                outcome: None,
-                reply,
-            })),
+            Job::Write(Box::new((
+                purpose,
+                Operation {
+                    work,
+                    outcome: None,
+                    reply,
+                },
+            ))),
             answer,
         )
         .await

@@ -9,7 +9,7 @@ use prometheus_client::{
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
 };
 
-use crate::accounting::Totals;
+use crate::accounting::{Running, Totals};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -75,6 +75,29 @@ impl Snapshot {
     }
 
     pub fn add_totals(&mut self, prefix: &str, labels: &Labels, totals: &Totals) {
+        let Running { tasks, spend } = totals.running.clone().unwrap_or_default();
+        self.add_gauge(
+            &format!("{prefix}_running_tasks"),
+            "Tasks that are working.",
+            labels,
+            tasks as f64,
+        );
+        let help = "What the working tasks have spent so far.";
+        self.add_gauge(
+            &format!("{prefix}_running_tokens"),
+            help,
+            labels,
+            spend.tokens.total_tokens as f64,
+        );
+        for cost in spend.cost.iter().chain(&spend.other_costs) {
+            let labels = [labels, &[("currency", &cost.currency)]].concat();
+            self.add_gauge(
+                &format!("{prefix}_running_cost"),
+                help,
+                &labels,
+                cost.amount.to_f64(),
+            );
+        }
         let mut add = |name: &str, help, more: &Labels, value: f64| {
             self.add(
                 format!("{prefix}_{name}"),

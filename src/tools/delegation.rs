@@ -38,6 +38,12 @@ pub enum Delivery {
     Lost(String),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Sent {
+    No,
+    Perhaps,
+}
+
 pub struct Delegation {
     pub agent: Arc<Agent>,
     pub context_id: String,
@@ -52,7 +58,16 @@ pub struct Delegation {
 impl Delegation {
     /// Once `stop` fires, the task is canceled and its bill awaited briefly.
     pub async fn run(&self, request: SendRequest, stop: &CancellationToken) -> Delivery {
-        let delivery = self.deliver(request, stop).await;
+        self.see_through(request, Sent::No, stop).await
+    }
+
+    /// The same for a message that another process may have sent.
+    pub async fn resume(&self, request: SendRequest, stop: &CancellationToken) -> Delivery {
+        self.see_through(request, Sent::Perhaps, stop).await
+    }
+
+    async fn see_through(&self, request: SendRequest, sent: Sent, stop: &CancellationToken) -> Delivery {
+        let delivery = self.deliver(request, sent, stop).await;
         match &delivery {
             // Nobody here could sign in for it.
             Delivery::Ended(task) if task.status.state == TaskState::AuthRequired => {
@@ -68,10 +83,10 @@ impl Delegation {
         }
     }
 
-    async fn deliver(&self, mut request: SendRequest, stop: &CancellationToken) -> Delivery {
+    async fn deliver(&self, mut request: SendRequest, sent: Sent, stop: &CancellationToken) -> Delivery {
         self.agent.first_contact().await;
         request.configuration.return_immediately = !self.agent.can_stream();
-        let mut following = pin!(self.follow(&request, stop));
+        let mut following = pin!(self.follow(&request, sent, stop));
         tokio::select! {
             biased;
             delivery = &mut following => return delivery,
@@ -115,10 +130,13 @@ impl Delegation {
             .unwrap_or_else(|_| unconfirmed())
     }
 
-    async fn follow(&self, request: &SendRequest, stop: &CancellationToken) -> Delivery {
+    async fn follow(&self, request: &SendRequest, sent: Sent, stop: &CancellationToken) -> Delivery {
+        if sent == Sent::Perhaps && !self.may_send_again() {
+            return self.rejoin("it did not arrive".into(), ARRIVAL_WAIT).await;
+        }
         let started = Instant::now();
         let mut failures = 0;
-        let mut may_have_arrived = false;
+        let mut may_have_arrived = sent == Sent::Perhaps;
         loop {
             if stop.is_cancelled() && may_have_arrived {
                 return self.cancel(BILL_WAIT).await;
@@ -153,7 +171,7 @@ impl Delegation {
         }
     }
 
-    fn may_send_again(&self) -> bool {
+    pub fn may_send_again(&self) -> bool {
         self.agent.takes_messages_once() && self.task_id.borrow().is_none()
     }
 

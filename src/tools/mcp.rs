@@ -55,6 +55,13 @@ struct State {
     trouble: Option<String>,
 }
 
+/// What the model is told in place of a result.
+pub enum ToolError {
+    Failed(String),
+    /// The tool may have run.
+    Unknown(String),
+}
+
 pub struct ToolOutput {
     pub text: String,
     pub images: Vec<File>,
@@ -150,42 +157,46 @@ impl Server {
     }
 
     /// The result, or why there is none. A call is never sent twice. Dropping this cancels it.
-    pub async fn call(&self, tool: String, call: ToolCall) -> Result<ToolOutput, String> {
+    pub async fn call(&self, tool: String, call: ToolCall) -> Result<ToolOutput, ToolError> {
         let name = &self.name;
-        let session = self
-            .session()
-            .await
-            .ok_or_else(|| format!("the tool server {name} is unavailable, and the tool did not run"))?;
+        let session = self.session().await.ok_or_else(|| {
+            ToolError::Failed(format!(
+                "the tool server {name} is unavailable, and the tool did not run"
+            ))
+        })?;
         let mut params = CallToolRequestParams::new(tool);
         params.arguments = Some(call.arguments);
         if let Some(exact) = call.exact_arguments {
             params.meta = serde_json::from_value(json!({EXACT_ARGUMENTS: exact})).ok();
         }
+        let redact = |text| self.condenser.credentials.redact_error(text);
+        let failed = |text| ToolError::Failed(redact(text));
         let unknown = "whether the tool ran is unknown, and it was not tried again";
-        let outcome = match timeout(self.timeout.0, session.call_tool_once(params)).await {
-            Ok(Ok(CallToolResponse::Complete(result))) => output_of(json!(result)),
-            Ok(Ok(_)) => {
-                Err("the tool asked for input or a background task, which this agent cannot give".into())
-            }
-            Ok(Err(ServiceError::McpError(error))) => Err(error.message.into()),
+        match timeout(self.timeout.0, session.call_tool_once(params)).await {
+            Ok(Ok(CallToolResponse::Complete(result))) => output_of(json!(result)).map_err(failed),
+            Ok(Ok(_)) => Err(failed(
+                "the tool asked for input or a background task, which this agent cannot give".into(),
+            )),
+            Ok(Err(ServiceError::McpError(error))) => Err(failed(error.message.into())),
             Ok(Err(error)) => {
                 self.recheck.notify_one();
-                let unknown = if never_connected(&error) {
-                    "the tool did not run"
-                } else {
-                    unknown
+                let broken = |effect| {
+                    format!(
+                        "the connection to the tool server {name} failed; {effect}: {}",
+                        root_cause(&error)
+                    )
                 };
-                Err(format!(
-                    "the connection to the tool server {name} failed; {unknown}: {}",
-                    root_cause(&error)
-                ))
+                if never_connected(&error) {
+                    Err(failed(broken("the tool did not run")))
+                } else {
+                    Err(ToolError::Unknown(redact(broken(unknown))))
+                }
             }
-            Err(_) => Err(format!(
+            Err(_) => Err(ToolError::Unknown(format!(
                 "the tool gave no result within {}; {unknown}",
                 self.timeout
-            )),
-        };
-        outcome.map_err(|text| self.condenser.credentials.redact_error(text))
+            ))),
+        }
     }
 
     async fn session(&self) -> Option<Arc<Session>> {

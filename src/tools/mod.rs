@@ -21,7 +21,7 @@ use tokio::sync::watch;
 
 pub use self::{
     delegation::{BILL_WAIT, Delegation, Delivery},
-    mcp::{Server, ToolOutput},
+    mcp::{Server, ToolError, ToolOutput},
     remote_agent::Agent,
     tool_set::{ToolSet, legal_name},
 };

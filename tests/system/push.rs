@@ -89,7 +89,7 @@ async fn a_notification_outlasts_a_receiver_that_is_down_and_a_crash() {
 }
 
 #[tokio::test]
-async fn a_task_that_a_crash_interrupts_is_notified_unless_its_target_was_deleted() {
+async fn a_task_that_outlives_a_crash_is_notified_unless_its_target_was_deleted() {
     let (receiver, mut agent, url) = Receiver::start().await;
     agent.provider.script([Reply::held(&Gate::new())]);
     let (id, _stream) = agent.begin().await;
@@ -109,7 +109,7 @@ async fn a_task_that_a_crash_interrupts_is_notified_unless_its_target_was_delete
         .await;
     agent.restart().await;
     let (headers, body) = receiver.next().await;
-    assert!(state(&body["task"]) == "FAILED" && headers["x-a2a-notification-token"] == "kept");
+    assert!(state(&body["task"]) == "COMPLETED" && headers["x-a2a-notification-token"] == "kept");
     let listed = agent
         .result("ListTaskPushNotificationConfigs", json!({"taskId": id}))
         .await;

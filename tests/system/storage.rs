@@ -5,41 +5,14 @@ use serde_json::json;
 
 use crate::support::{
     REASON, USAGE, agent,
-    client::{answer, approve, last_update, message, state},
+    client::{answer, approve, follow_up, last_update, message, state},
     cluster::state_dir,
     eventually,
+    listings::{read_listings, varied_listing},
+    mcp::Mcp,
     process::{Laptop, Pod, Process, RUN, execute, stdout},
     provider::{Api, Gate, Provider, Reply},
 };
-
-#[tokio::test]
-async fn a_task_cut_off_by_a_crash_fails_once_with_its_call_on_the_books() {
-    let mut agent = Laptop::plain().await;
-    let whole = agent.send("Hi").await;
-    agent
-        .provider
-        .script([Reply::refusal(503, json!("busy")), Reply::held(&Gate::new())]);
-    let (id, _stream) = agent.begin().await;
-    for _ in 0..2 {
-        agent.restart().await;
-        let task = agent.task(&id).await;
-        assert_eq!(
-            (state(&task), &task["metadata"][REASON]),
-            ("FAILED", &json!("Interrupted"))
-        );
-        assert_eq!(task["metadata"][USAGE]["unreportedCalls"], 1);
-        assert_eq!(agent.task(&whole["id"]).await, whole);
-        let usage = agent.usage().await;
-        assert_eq!(
-            [
-                &usage["totalTokens"],
-                &usage["unreportedCalls"],
-                &usage["tasks"]["failed"]
-            ],
-            [110, 1, 1]
-        );
-    }
-}
 
 #[tokio::test]
 async fn a_replacement_waits_for_the_draining_pod_to_let_go_of_the_store() {
@@ -64,11 +37,11 @@ async fn a_replacement_waits_for_the_draining_pod_to_let_go_of_the_store() {
 }
 
 #[tokio::test]
-async fn a_task_that_outlasts_the_drain_fails_with_its_text_and_is_in_the_last_report() {
+async fn an_ephemeral_task_that_outlasts_the_drain_fails_with_its_text_and_is_in_the_last_report() {
     let provider = Provider::start().await;
     let pod = Pod::prepare(&[
         provider.model(Api::Anthropic, json!({})),
-        agent("helper", json!({})),
+        agent("helper", json!({"storage": {"ephemeral": {}}})),
     ])
     .await;
     let mut process = pod.spawn("0");
@@ -127,12 +100,13 @@ async fn a_store_that_is_in_use_or_too_new_is_refused_untouched() {
 async fn a_store_of_the_first_format_opens_with_its_tasks_and_gains_its_daily_rows() {
     let mut agent = Laptop::plain().await;
     let tasks = [agent.send("One").await, agent.send("Two").await];
-    let undo_second_format =
-        "DROP TABLE format; DROP TABLE leases; DROP TABLE daily; DROP TABLE tallies; DROP TABLE tenant;
+    let undo_later_formats =
+        "DROP TABLE results; ALTER TABLE tasks DROP crashes; ALTER TABLE tasks DROP spent; ALTER TABLE tasks DROP said_tokens;
+        ALTER TABLE tasks DROP result_tokens; DROP TABLE format; DROP TABLE leases; DROP TABLE daily; DROP TABLE tallies; DROP TABLE tenant;
         DROP INDEX tasks_signalled; DROP INDEX tasks_by_state; ALTER TABLE store DROP opening;
         ALTER TABLE meters DROP revision; ALTER TABLE meters DROP tabs; ALTER TABLE tasks DROP booked_calls;
         ALTER TABLE tasks DROP signal; ALTER TABLE tasks DROP progress; PRAGMA user_version = 1";
-    agent.database().execute_batch(undo_second_format).unwrap();
+    agent.database().execute_batch(undo_later_formats).unwrap();
 
     agent.restart().await;
     for task in &tasks {
@@ -302,21 +276,32 @@ async fn the_file_levels_off_under_steady_load_with_a_short_retention() {
 
 #[tokio::test]
 #[ignore = "mounts a small disk, which needs root; `make test` runs it"]
-async fn a_full_disk_refuses_work_before_anything_is_spent_and_recovers_when_it_has_room() {
-    let provider = Provider::start().await;
-    let pod = Pod::prepare(&[provider.model(Api::OpenAI, json!({})), agent("helper", json!({}))]).await;
+async fn a_full_disk_refuses_new_work_and_still_ends_tasks_and_deletes_old_ones() {
+    let (provider, gate) = (Provider::start().await, Gate::new());
+    let model = provider.model(Api::OpenAI, json!({}));
+    let pod = Pod::prepare(&[model.clone(), agent("helper", json!({}))]).await;
     let data = format!("{}/full-disk", state_dir());
     std::fs::create_dir(&data).unwrap();
     std::os::unix::fs::symlink(&data, pod.dir.path().join("data")).unwrap();
-    stdout(&execute("mount", &["-t", "tmpfs", "-o", "size=2m", "tmpfs", &data], "").await);
+    stdout(&execute("mount", &["-t", "tmpfs", "-o", "size=24m", "tmpfs", &data], "").await);
     let (mut process, client) = pod.serve().await;
     let first = client.send("Hi").await;
-    assert!(std::fs::write(format!("{data}/filler"), vec![1; 2 << 20]).is_err());
+    let mut running = Vec::new();
+    for _ in 0..40 {
+        provider.script([Reply::held(&gate)]);
+        running.push(client.begin().await.1);
+    }
+
+    // Something else takes all that is left.
+    assert!(std::fs::write(format!("{data}/filler"), vec![1; 24 << 20]).is_err());
     assert_eq!(
         (client.status_of_send().await, provider.requests().len()),
-        (503, 1)
+        (503, 41)
     );
-
+    gate.cancel();
+    for stream in running {
+        assert_eq!(state(last_update(&stream.rest().await)), "COMPLETED");
+    }
     process.kill();
     let (mut process, client) = pod.serve().await;
     assert_eq!(
@@ -324,8 +309,78 @@ async fn a_full_disk_refuses_work_before_anything_is_spent_and_recovers_when_it_
         (first, 503)
     );
     std::fs::remove_file(format!("{data}/filler")).unwrap();
-    assert_eq!(state(&client.send("Hi").await), "COMPLETED");
+
+    // The store itself does.
+    let question = "word ".repeat(4000);
+    let fill = async |_| {
+        while let Some(task) = client.rpc("SendMessage", message(&question)).await["result"].get("task") {
+            assert_eq!(state(task), "COMPLETED");
+        }
+    };
+    futures::future::join_all((0..8).map(fill)).await;
+    assert!(client.result("ListTasks", json!({"pageSize": 1})).await["totalSize"].as_u64() > Some(300));
+    pod.mount_bundle(&[model, agent("helper", json!({"storage": {"retention": "1s"}}))])
+        .await;
+    eventually("the tasks to expire", async || {
+        (client.result("ListTasks", json!({"pageSize": 1})).await["totalSize"] == 0).then_some(())
+    })
+    .await;
+    assert_eq!(state(&client.send(&question).await), "COMPLETED");
     assert_eq!(client.usage().await["totalTokens"], provider.billed_tokens());
     process.kill();
     stdout(&execute("umount", &[&data], "").await);
+}
+
+async fn reader(server: &Mcp, model: serde_json::Value) -> Laptop {
+    let spec =
+        json!({"tools": [{"server": {"name": "tools"}}], "budget": {"perTask": {"tokens": 100_000_000}}});
+    Laptop::with(Api::OpenAI, model, spec, &[server.resource("tools", json!({}))]).await
+}
+
+#[tokio::test]
+async fn twenty_rounds_of_varied_json_take_under_a_quarter_of_their_size_and_come_back_whole() {
+    let server = Mcp::start(&["pods"]).await;
+    let mut agent = reader(&server, json!({"tagRequests": true})).await;
+    read_listings(&agent.provider, "pods", 20, 1, 39_000);
+    let empty = agent.stored_bytes().await;
+    let task = agent.send("Hi").await;
+    assert!(agent.stored_bytes().await - empty < 20 * 39_000 / 4);
+    assert_eq!(agent.task(&task["id"]).await, task);
+    let last = &task["history"][40]["parts"][0]["data"]["response"];
+    assert_eq!(
+        last,
+        &varied_listing("19-0", 39_000)
+            .parse::<serde_json::Value>()
+            .unwrap()
+    );
+}
+
+#[tokio::test]
+async fn turns_and_results_that_the_window_has_no_room_for_are_not_read() {
+    let server = Mcp::start(&["list"]).await;
+    let mut agent = reader(&server, json!({"contextWindow": 8000, "maxTokens": 500})).await;
+    let mut task = agent.send("First").await;
+    for turn in 0..40 {
+        agent.provider.script([Reply::calls(&[(
+            "list",
+            json!({"key": format!("turn-{turn}"), "bytes": 4000}),
+        )])]);
+        task = agent.send_with(follow_up(&task, &"word ".repeat(400))).await;
+    }
+    // It would fail the next turn, were it read.
+    agent
+        .database()
+        .execute_batch("UPDATE tasks SET transcript = '{' WHERE seq <= 10")
+        .unwrap();
+    agent.restart().await;
+    let task = agent.send_with(follow_up(&task, "Last")).await;
+    assert_eq!(
+        (
+            state(&task),
+            &task["metadata"]["cardinal.dev/degraded"]["trimmedHistory"]
+        ),
+        ("COMPLETED", &json!(true))
+    );
+    let sent = agent.provider.last_request().text;
+    assert!(sent.len() > 8000 && sent.contains("turn-39") && !sent.contains("stored apart"));
 }

@@ -35,6 +35,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Agent {{ $labels.agent_namespace }}/{{ $labels.agent }} is not Ready. Its condition says why.
+      - alert: CardinalAgentDegraded
+        expr: max by (agent_namespace, agent) (cardinal_agent_degraded) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Recent tasks of Agent {{ $labels.agent_namespace }}/{{ $labels.agent }} mostly fail. Its Degraded
+            condition says why.
+      - alert: CardinalAgentStorageLow
+        expr: max by (agent_namespace, agent) (cardinal_agent_storage_low) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The volume of Agent {{ $labels.agent_namespace }}/{{ $labels.agent }} is over 80% full, and has not
+            grown. Its StorageLow condition names the remedy.
       - alert: CardinalHasNoLeader
         expr: absent(cardinal_controller_leader == 1)
         for: 5m

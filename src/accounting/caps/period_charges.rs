@@ -114,6 +114,10 @@ pub struct PeriodCaps {
 }
 
 impl PeriodCaps {
+    pub fn has_any(&self) -> bool {
+        self.per_day != Cap::default() || self.per_month != Cap::default()
+    }
+
     /// The day's headroom and the month's.
     pub fn headrooms(
         &self,

@@ -83,9 +83,16 @@ pub struct Reservation {
     pub max_tokens: u64,
     /// The budget that made `max_tokens` lower than planned.
     pub lowered_by: Option<String>,
+    /// The least that the day's and month's caps and the shares had left, before this call.
+    pub period_room: Cap,
 }
 
 impl ReservationRequest {
+    /// Whether the answer depends on what other tasks have been charged.
+    pub fn has_period_caps(&self) -> bool {
+        self.periods.has_any() || !self.budgets.is_empty()
+    }
+
     /// Holds the call's input and output limit on `charges`. Only what is spent lowers the limit or refuses
     /// the call: most of what other calls hold comes back, so that is waited for.
     pub fn reserve(&self, charges: &mut Charges) -> Result<Reservation, Shortfall> {
@@ -152,10 +159,15 @@ impl ReservationRequest {
             ..Call::open(self.number, &self.model, reserved, self.now)
         };
         charges.hold(&call);
+        let period_rooms = own_rooms[self.task_headrooms.len()..].iter().chain(&share_rooms);
+        let period_room = period_rooms
+            .map(Headroom::left)
+            .fold(Cap::default(), Cap::tighter);
         Ok(Reservation {
             call,
             max_tokens,
             lowered_by,
+            period_room,
         })
     }
 

@@ -1,11 +1,11 @@
-use std::io::{IsTerminal, Write};
+use std::{io::IsTerminal, time::Duration};
 
 use anyhow::{Context, bail};
 
 use crate::{
     a2a::{
-        self, Event, Message, Part, Role, SendRequest, StatusUpdate, TaskState, budget::Budget, extensions,
-        hitl,
+        self, Event, Message, Part, Role, SendRequest, StatusUpdate, Task, TaskState, budget::Budget,
+        extensions, hitl,
     },
     accounting::{Amount, Cap},
     cli::{
@@ -13,12 +13,18 @@ use crate::{
         process::StopSignals,
         ui::printable,
         ui::{
+            answer::Answer,
             output::{self, Format},
             prompt::Prompt,
             transcript,
         },
     },
+    tools::a2a_client::EventStream,
 };
+
+/// How long a task whose pod has gone is looked for.
+const ABSENCE_MAX: Duration = Duration::from_secs(120);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,7 +35,7 @@ pub struct Args {
     /// The conversation to speak in, by its contextId. An unknown id starts one
     #[arg(long, value_name = "ID")]
     conversation: Option<String>,
-    /// Show how a task ended, or answer its pause, from the terminal or standard input
+    /// Follow a task and show its answer, or answer its pause, from the terminal or standard input
     #[arg(long, value_name = "ID", conflicts_with_all = ["text", "conversation"])]
     task: Option<String>,
     /// Call as this ServiceAccount, instead of as the agent's administrator
@@ -90,6 +96,9 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     let budget = args.budget.into_iter().reduce(tighter);
     let mut chat = Chat {
         connection,
+        agent: &args.agent,
+        account: args.service_account.as_deref(),
+        cluster,
         context_id,
         budget,
         output: args.output,
@@ -98,7 +107,11 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     };
     if let Some(id) = args.task {
         let task = chat.connection.client().await?.get(&id).await?;
-        return chat.see_through(task.status_update()).await;
+        let ending = match task.status.state {
+            TaskState::InputRequired => task.status_update(),
+            _ => chat.follow(None, Some(id)).await?,
+        };
+        return chat.see_through(ending).await;
     }
     if !is_interactive {
         return chat.say(text).await;
@@ -118,8 +131,11 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-struct Chat {
+struct Chat<'a> {
     connection: Connection,
+    agent: &'a str,
+    account: Option<&'a str>,
+    cluster: &'a ClusterArgs,
     context_id: String,
     budget: Option<Budget>,
     output: Option<Format>,
@@ -127,7 +143,7 @@ struct Chat {
     prompt: Prompt,
 }
 
-impl Chat {
+impl Chat<'_> {
     /// The answer goes to standard output and all else to standard error. Fails unless the task
     /// completes.
     async fn say(&mut self, text: String) -> anyhow::Result<()> {
@@ -194,31 +210,73 @@ impl Chat {
             ..SendRequest::default()
         };
         let opening = async { anyhow::Ok(self.connection.client().await?.stream(&request).await?) };
-        let mut events = tokio::select! {
+        let events = tokio::select! {
             () = self.signals.next() => bail!("interrupted"),
             events = opening => events?,
         };
-        let mut task_id = None;
+        self.follow(Some(events), None).await
+    }
+
+    /// Shows a turn up to its ending, across changes of pod. With no `events`, it subscribes to the task.
+    async fn follow(
+        &mut self,
+        mut events: Option<EventStream>,
+        mut task_id: Option<String>,
+    ) -> anyhow::Result<StatusUpdate> {
         let mut answer = Answer::default();
+        // A reply's stream begins with what the task said before its pause, which has been shown.
+        let mut is_first = events.is_some();
         loop {
-            let lost = || {
-                task_id.as_ref().map_or("the stream ended early".into(), |id| {
-                    format!("lost sight of task {id}; see how it ended with --task {id}")
-                })
+            let next = async {
+                if let Some(stream) = &mut events
+                    && let Ok(Some(event)) = stream.next().await
+                {
+                    return anyhow::Ok((event, None));
+                }
+                let id = task_id.as_deref().context("the stream ended early")?;
+                if events.is_some() {
+                    answer.end_line();
+                    eprintln!("[lost sight of the task, and looking for it]");
+                }
+                let found =
+                    tokio::time::timeout(ABSENCE_MAX, find(id, self.agent, self.cluster, self.account)).await;
+                let (task, stream, connection) = found
+                    .ok()
+                    .with_context(|| format!("lost sight of task {id}; follow it with --task {id}"))?;
+                events = stream;
+                Ok((Event::Task(task), Some(connection)))
             };
-            let event = tokio::select! {
+            let (event, connection) = tokio::select! {
                 // Leaving alone would not stop the task, or its spending.
                 () = self.signals.next() => return self.cancel(task_id.context("interrupted")?).await,
-                event = events.next() => event.with_context(lost)?.with_context(lost)?,
+                next = next => next?,
             };
+            if let Some(connection) = connection {
+                self.connection = connection;
+            }
             match event {
-                Event::Task(task) if task.status.state.is_terminal() => return Ok(task.status_update()),
-                Event::Task(task) => (task_id, self.context_id) = (Some(task.id), task.context_id),
+                Event::Task(task) => {
+                    let is_over = task.status.state.is_terminal() || events.is_none();
+                    let said = task
+                        .artifacts
+                        .first()
+                        .map(|artifact| a2a::text_of(&artifact.parts, ""))
+                        .unwrap_or_default();
+                    if std::mem::take(&mut is_first) && !is_over {
+                        answer.skip(&said);
+                    } else if self.output.is_none() {
+                        answer.catch_up(&said)?;
+                    }
+                    if is_over {
+                        return Ok(task.status_update());
+                    }
+                    (task_id, self.context_id) = (Some(task.id), task.context_id);
+                }
                 Event::ArtifactUpdate(_) if self.output.is_some() => {}
                 // The answer's last chunk is empty, or repeats all of it.
                 Event::ArtifactUpdate(update)
                     if update.last_chunk && update.artifact.parts.iter().all(|part| part.text.is_some()) => {}
-                Event::ArtifactUpdate(update) => answer.show(&update.artifact.parts)?,
+                Event::ArtifactUpdate(update) => answer.append(&update.artifact.parts)?,
                 Event::StatusUpdate(update) if update.status.state.is_ending() => return Ok(update),
                 Event::StatusUpdate(update) => {
                     for line in update
@@ -246,42 +304,30 @@ impl Chat {
     }
 }
 
-/// Standard output, which always ends with a whole line.
-#[derive(Default)]
-struct Answer {
-    is_mid_line: bool,
-}
-
-impl Answer {
-    fn show(&mut self, parts: &[Part]) -> std::io::Result<()> {
-        let text = a2a::text_of(parts, "");
-        // The break before a new model call's text is not needed at the start of a line.
-        let text = text
-            .strip_prefix("\n\n")
-            .filter(|rest| !self.is_mid_line && !rest.is_empty())
-            .unwrap_or(&text);
-        self.is_mid_line = text.chars().last().map_or(self.is_mid_line, |last| last != '\n');
-        let mut output = std::io::stdout();
-        output.write_all(
-            if output.is_terminal() {
-                printable(text)
-            } else {
-                text.into()
-            }
-            .as_bytes(),
-        )?;
-        output.flush()
-    }
-
-    fn end_line(&mut self) {
-        if std::mem::take(&mut self.is_mid_line) {
-            let _ = writeln!(std::io::stdout());
+/// Tries until a pod has the task. Gives it as it stands, with its events if it is working.
+async fn find(
+    id: &str,
+    agent: &str,
+    cluster: &ClusterArgs,
+    account: Option<&str>,
+) -> (Task, Option<EventStream>, Connection) {
+    let look = async || {
+        let (connection, _) = Connection::reach(agent, cluster, account).await?;
+        let client = connection.client().await?;
+        let task = client.get(id).await?;
+        if task.status.state.is_ending() {
+            return Ok((task, None, connection));
         }
-    }
-}
-
-impl Drop for Answer {
-    fn drop(&mut self) {
-        self.end_line();
+        let mut events = client.subscribe(id).await?;
+        match events.next().await? {
+            Some(Event::Task(task)) if !task.status.state.is_ending() => Ok((task, Some(events), connection)),
+            _ => bail!("the task has moved on"),
+        }
+    };
+    loop {
+        match look().await {
+            Ok(found) => return found,
+            Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
+        }
     }
 }

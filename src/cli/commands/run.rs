@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     api::{Access, Agent},
-    bundle::{Bundle, Cards, Telemetry, fingerprint},
+    bundle::{Bundle, Cards, Clearance, Telemetry, fingerprint},
     cli::{
         files::{Files, bundles},
         installation::TracingArgs,
@@ -97,12 +97,9 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
             WhenLocked::Fail,
         )?;
         let url = format!("http://{}", listener.local_addr()?);
-        agents.push((
-            agent.name_any(),
-            url,
-            Runtime::start(store, config).await,
-            listener,
-        ));
+        let runtime = Runtime::start(store, config).await;
+        runtime.clear(Clearance::UNWATCHED);
+        agents.push((agent.name_any(), url, runtime, listener));
     }
 
     let runtimes: Vec<_> = agents.iter().map(|(_, _, runtime, _)| runtime.clone()).collect();
@@ -120,7 +117,9 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     });
     let stop = async {
         signals.next().await;
-        eprintln!("finishing running tasks; press Ctrl-C again to interrupt them");
+        eprintln!(
+            "finishing running calls and tools; press Ctrl-C again to cut them. Unfinished tasks go on at the next start"
+        );
         draining.cancel();
         signals.next().await;
         impatient.cancel();
@@ -157,6 +156,8 @@ fn localise(agent: &Agent, mut bundle: Bundle, urls: &Urls) -> Bundle {
             budget.name, bundle.name
         );
     }
+    // The folder outlasts the process.
+    bundle.capacity.is_ephemeral = false;
     for delegate in &mut bundle.delegates {
         if let Some(namespace) = &delegate.namespace {
             delegate.remote.url = url_of(namespace, &delegate.name);

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     api::Postgres,
-    bundle::{PORT, default_schema, paths},
+    bundle::{Clearance, PORT, default_schema, paths},
     cli::process::{Logging, StopSignals, listen},
     runtime::Runtime,
     server::{self, Authenticator, KeySource, Keys, Mounts, Server},
@@ -39,7 +39,7 @@ pub struct Args {
     /// The address to serve on; by default port 8080 of every interface
     #[arg(long)]
     listen: Option<SocketAddr>,
-    /// How long running tasks may finish after SIGTERM
+    /// How long running calls and tools may finish after SIGTERM
     #[arg(long, default_value_t = 25)]
     drain_seconds: u64,
     /// The API server that has the keys for callers' tokens; by default this pod's
@@ -59,6 +59,7 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     args.logging.start_for_machines();
     let mut signals = StopSignals::listen()?;
+    let is_in_pod = args.api_server.is_none();
     let api_server = args.api_server.map_or_else(in_cluster_api_server, Ok)?;
     let keys = Keys::new(KeySource::Cluster {
         api_server,
@@ -93,6 +94,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         },
     };
     let runtime = Runtime::start(store, mounts.load(None)?).await;
+    if !is_in_pod {
+        runtime.clear(Clearance::UNWATCHED);
+    }
     let on = |address: IpAddr, port| listen(SocketAddr::new(address, port));
     // The first serves both families, but needs a kernel with IPv6.
     let everywhere =

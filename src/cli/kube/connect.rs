@@ -38,11 +38,25 @@ struct Identity {
 impl Connection {
     /// `target` is an Agent's name, or a URL such as `cardinal run` prints.
     pub async fn open(target: &str, args: &ClusterArgs, account: Option<&str>) -> anyhow::Result<Self> {
+        let (connection, trouble) = Self::reach(target, args, account).await?;
+        trouble.inspect(|why| eprintln!("warning: the Agent is not Ready: {}", printable(why)));
+        Ok(connection)
+    }
+
+    /// The same, with why the Agent is not Ready in place of a warning.
+    pub async fn reach(
+        target: &str,
+        args: &ClusterArgs,
+        account: Option<&str>,
+    ) -> anyhow::Result<(Self, Option<String>)> {
         if target.contains("://") {
-            return Ok(Self {
-                url: target.trim_end_matches(CARD_PATH).into(),
-                identity: None,
-            });
+            return Ok((
+                Self {
+                    url: target.trim_end_matches(CARD_PATH).into(),
+                    identity: None,
+                },
+                None,
+            ));
         }
         let cluster = args
             .connect()
@@ -50,8 +64,7 @@ impl Connection {
             .context("to talk to `cardinal run`, pass its URL")?;
         let agent = cluster.agent(&cluster.namespace, target).await?;
         let connection = Self::to(&cluster, &agent, account).await?;
-        trouble(&agent).inspect(|why| eprintln!("warning: the Agent is not Ready: {}", printable(why)));
-        Ok(connection)
+        Ok((connection, trouble(&agent).map(String::from)))
     }
 
     /// As `account`, which is `[NAMESPACE/]NAME`, or else as the agent's administrator.

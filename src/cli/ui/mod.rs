@@ -1,5 +1,6 @@
 //! Writes to the terminal, and asks the person at it.
 
+pub(super) mod answer;
 pub(super) mod output;
 pub(super) mod progress;
 pub(super) mod prompt;

@@ -104,6 +104,8 @@ pub struct Transition {
     pub readiness_path: Option<String>,
     /// Whether a pod is left that runs on a volume, and so must stop before the next starts.
     pub is_leaving_volume: bool,
+    /// The size that its claim has grown to by itself.
+    pub grown_size: Option<crate::api::Quantity>,
     /// Those for containers and pods.
     pub limit_ranges: Vec<k8s_openapi::api::core::v1::LimitRangeItem>,
 }
@@ -132,7 +134,11 @@ pub fn owned_objects(
     }
     objects.push(OwnedObject::of(agent, ObjectKind::Service, service(agent)));
     if agent.has_claim() {
-        objects.push(OwnedObject::of(agent, ObjectKind::Claim, claim(agent)));
+        objects.push(OwnedObject::of(
+            agent,
+            ObjectKind::Claim,
+            claim(agent, transition),
+        ));
     }
     let deployment = deployment(agent, &workload, bundle, installation, transition);
     objects.push(OwnedObject::of(agent, ObjectKind::Deployment, deployment));
@@ -223,14 +229,19 @@ fn service(agent: &Agent) -> Service {
     }
 }
 
-fn claim(agent: &Agent) -> PersistentVolumeClaim {
+fn claim(agent: &Agent, transition: &Transition) -> PersistentVolumeClaim {
     let volume = agent
         .spec
         .storage
         .as_ref()
         .and_then(|storage| storage.volume.clone())
         .unwrap_or_default();
-    let size = Quantity(volume.size.map_or("1Gi".into(), |size| size.0));
+    let asked_for = volume.size.unwrap_or(crate::api::Quantity("1Gi".into()));
+    let grown = transition
+        .grown_size
+        .clone()
+        .filter(|grown| grown.amount() > asked_for.amount());
+    let size = Quantity(grown.unwrap_or(asked_for).0);
     let spec = PersistentVolumeClaimSpec {
         access_modes: Some(vec!["ReadWriteOnce".into()]),
         storage_class_name: volume.storage_class_name.map(|name| name.0),

@@ -8,6 +8,7 @@ use super::{
     health::PodHealth,
     observation::Observation,
     resolve::Resolved,
+    volume::Room,
 };
 use crate::{
     api::{Agent, ReadyReason},
@@ -33,6 +34,9 @@ pub(super) struct Findings {
     pub has_service: bool,
     /// Set if pods may be spending what cannot be read.
     pub stale_since: Option<Timestamp>,
+    pub room: Room,
+    /// Which of its team's Budgets is spent, if one is.
+    pub team_exhaustion: Option<String>,
 }
 
 impl Findings {
@@ -47,6 +51,8 @@ impl Findings {
             is_in_force: false,
             has_service: false,
             stale_since: status.and_then(|status| status.stale_since),
+            room: Room::Unknown,
+            team_exhaustion: None,
         }
     }
 }

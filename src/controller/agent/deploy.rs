@@ -13,6 +13,7 @@ use super::{
     observation::Observation,
     refresh::Refresher,
     requeue::Requeue,
+    volume,
 };
 use crate::{
     api::Agent,
@@ -64,6 +65,7 @@ pub(super) fn desired(
     let mut transition = Transition {
         is_leaving_volume: observed.pods().any(|pod| pod.has_claim),
         limit_ranges: context.watches.limit_ranges(agent),
+        grown_size: context.watches.claim(agent).as_ref().and_then(volume::grown_size),
         ..Transition::default()
     };
     let has_own_image = agent

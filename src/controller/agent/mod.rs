@@ -3,6 +3,7 @@
 
 mod apply;
 mod assess;
+mod clearance;
 mod deploy;
 mod drift;
 mod finalizer;
@@ -13,6 +14,7 @@ mod refresh;
 mod requeue;
 mod resolve;
 mod status;
+mod volume;
 mod writes;
 
 use std::{
@@ -27,8 +29,10 @@ use kube::{Resource, ResourceExt, runtime::controller::Action};
 
 use self::{
     deploy::Deployer, finalizer::Finalizer, observation::Observation, publish::Publisher, requeue::Requeue,
+    volume::Grower,
 };
 use super::{
+    budget,
     context::Context,
     key::{GuardedAgent, Key},
     lock,
@@ -56,6 +60,7 @@ struct Notes {
     deployer: Deployer,
     publisher: Publisher,
     finalizer: Finalizer,
+    grower: Grower,
     /// When its Deployment was made, and from which generation.
     creation: Option<(Instant, Option<i64>)>,
     failures: u32,
@@ -145,10 +150,10 @@ impl AgentReconciler {
                 .finalize(context, agent, &observed, &mut notes.publisher, requeue)
                 .await;
         }
+        clearance::send(context, agent, &observed, requeue).await;
         if self.waits_for_burst(agent, &observed, notes, requeue) {
             return Ok(());
         }
-
         let resolved = resolve::resolve(context, agent, &observed).await?;
         let mut deployed = None;
         if let Some(bundle) = resolved.bundle.as_ref()
@@ -163,8 +168,10 @@ impl AgentReconciler {
                     .await,
             );
         }
-        let findings = assess::assess(agent, &observed, &resolved, deployed.as_ref(), Timestamp::now());
+        let mut findings = assess::assess(agent, &observed, &resolved, deployed.as_ref(), Timestamp::now());
+        findings.team_exhaustion = budget::exhaustion_for(&context.watches, agent);
         if let Some(deployed) = &deployed {
+            findings.room = notes.grower.keep_room(context, agent, &observed, requeue).await;
             self.record_deployment(agent, deployed, &findings, notes);
         }
         if self.waits_for_burst(agent, &observed, notes, requeue) {

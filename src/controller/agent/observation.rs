@@ -1,8 +1,9 @@
 //! An Agent's pods, and what they have reported, at the start of a reconcile.
 
-use std::sync::Arc;
+use std::{cmp::Reverse, sync::Arc};
 
 use crate::{
+    accounting::Running,
     bundle::Report,
     controller::{
         scrape::{Reading, Scraped},
@@ -51,6 +52,24 @@ impl Observation {
     /// Those of the pods that are not leaving.
     pub fn reports(&self) -> impl Iterator<Item = &Report> {
         self.staying_pods().filter_map(|pod| self.report(pod))
+    }
+
+    /// The tasks under way, in each store as its latest report has them.
+    pub fn running(&self) -> Option<Running> {
+        let mut statements: Vec<_> = self
+            .pods()
+            .filter_map(|pod| self.report(pod)?.statement.as_ref())
+            .collect();
+        statements.sort_by_key(|statement| (&statement.store_id, Reverse(statement.revision)));
+        statements.dedup_by_key(|statement| &statement.store_id);
+        statements
+            .iter()
+            .filter_map(|statement| statement.totals.running.clone())
+            .reduce(|mut sum, more| {
+                sum.tasks = sum.tasks.saturating_add(more.tasks);
+                sum.spend.add(&more.spend);
+                sum
+            })
     }
 
     pub fn is_connecting(&self) -> bool {

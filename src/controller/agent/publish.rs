@@ -15,6 +15,7 @@ use super::{
     observation::Observation,
     requeue::Requeue,
     status::{self, Write},
+    volume,
 };
 use crate::{
     api::{API_VERSION, Agent, AgentStatus, ReadyReason},
@@ -67,15 +68,26 @@ impl Publisher {
             let until_midnight = DAY_SECONDS - now.as_second() % DAY_SECONDS + fastrand::i64(1..60);
             requeue.within(Duration::from_secs(until_midnight as u64));
         }
+        if let Some((_, lapses_at)) = status::degradation(&old, unrecorded.usage.as_ref(), now) {
+            requeue.within(lapses_at.duration_since(now).unsigned_abs());
+        }
         if scraped.is_awaiting_rows {
             requeue.within(LAST_WORDS_WAIT);
         }
         let mut new = unrecorded.clone();
         mark_recorded(&mut new, &scraped.unrecorded);
-        let since_write = match agent.metadata.deletion_timestamp {
-            None => self.usage_written_at.map(|time| time.elapsed()),
-            Some(_) => None,
-        };
+        let has_new_opening = old
+            .stores
+            .iter()
+            .map(|store| store.opened_at)
+            .ne(new.stores.iter().map(|store| store.opened_at));
+        // A deletion waits for the write, and so may resumed tasks.
+        let is_awaited = agent.metadata.deletion_timestamp.is_some()
+            || (has_new_opening && observed.reports().any(|report| report.awaits_clearance));
+        let since_write = self
+            .usage_written_at
+            .filter(|_| !is_awaited)
+            .map(|time| time.elapsed());
         let mut is_recorded = true;
         match status::when_to_write(&old, &new, since_write) {
             Write::After(wait) => {
@@ -189,6 +201,35 @@ async fn announce_changes(
         context
             .events
             .announce(&object, EventReason::StoreRolledBack, message)
+            .await;
+    }
+    match [old, new].map(|status| ConditionType::Degraded.find_true(&status.conditions)) {
+        [before, Some(now)] if before.is_none_or(|before| before.reason != now.reason) => {
+            context
+                .events
+                .announce(&object, EventReason::Degraded, &now.message)
+                .await
+        }
+        [Some(_), None] => {
+            context
+                .events
+                .announce(
+                    &object,
+                    EventReason::Recovered,
+                    "recent tasks no longer mostly fail",
+                )
+                .await
+        }
+        _ => {}
+    }
+    if let [before, Some(now)] =
+        [old, new].map(|status| ConditionType::StorageLow.find_true(&status.conditions))
+        && before.is_none_or(|before| before.reason != now.reason)
+        && now.reason != volume::GROWING
+    {
+        context
+            .events
+            .announce(&object, EventReason::StorageLow, &now.message)
             .await;
     }
     match (status::exhaustion(old), status::exhaustion(new)) {

@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::core::Selector;
 
-use super::{assess::Findings, observation::Observation};
+use super::{assess::Findings, observation::Observation, volume::Room};
 use crate::{
-    accounting::{Amount, Charge},
+    accounting::{Amount, Charge, Totals},
     api::{Agent, AgentStatus, BudgetLeft, StoreTotals, Summary},
     compile,
     controller::{
         USAGE_WRITE_INTERVAL,
-        conditions::{ConditionType, Conditions},
-        usage::{caps, totals},
+        conditions::{ConditionType, Conditions, Warning},
+        usage::{caps, failures, totals},
     },
 };
 
@@ -25,7 +26,7 @@ pub(super) fn build(
     now: Timestamp,
 ) -> AgentStatus {
     let scraped = observed.scraped();
-    let (mut stores, usage) = totals::project(
+    let (mut stores, mut usage) = totals::project(
         &old.stores,
         old.usage.as_ref(),
         &scraped.totals,
@@ -43,6 +44,7 @@ pub(super) fn build(
                 .map_or(now, |task| task.ended_at.min(now)),
         );
     }
+    usage.running = observed.running();
     // Until a store has been read, the usage is unknown, which is not zero.
     let usage = (!stores.is_empty()).then_some(usage);
     let (budget, exhausted) = remainder(agent, old, observed, &stores, now);
@@ -57,8 +59,16 @@ pub(super) fn build(
             "a pod has not confirmed the suspension yet",
         );
     }
-    if let Some(message) = exhausted {
-        conditions.raise(ConditionType::BudgetExhausted, &message);
+    if let Some(message) = exhausted.as_ref().or(findings.team_exhaustion.as_ref()) {
+        conditions.raise(ConditionType::BudgetExhausted, message);
+    }
+    if let Some((warning, _)) = degradation(old, usage.as_ref(), now) {
+        conditions.warn(ConditionType::Degraded, &warning);
+    }
+    match &findings.room {
+        Room::Unknown => conditions.keep(ConditionType::StorageLow),
+        Room::Enough => {}
+        Room::Low(warning) => conditions.warn(ConditionType::StorageLow, warning),
     }
     AgentStatus {
         budget,
@@ -82,11 +92,28 @@ pub(super) fn build(
         summary: Some(Summary {
             model: findings.model.clone(),
             tasks: usage.as_ref().map(|usage| usage.tasks.total()),
+            running: usage
+                .as_ref()
+                .and_then(|usage| usage.running.as_ref())
+                .map(|running| format!("{} ({} tokens)", running.tasks, running.spend.tokens.total_tokens)),
             cost: usage.as_ref().and_then(|usage| usage.usage.spend.cost_text()),
         }),
         usage,
         stores,
     }
+}
+
+/// With when it lapses.
+pub(super) fn degradation(
+    old: &AgentStatus,
+    usage: Option<&Totals>,
+    now: Timestamp,
+) -> Option<(Warning, Timestamp)> {
+    failures::degraded(
+        &usage?.recent_tasks,
+        ConditionType::Degraded.find_true(&old.conditions).is_some(),
+        now,
+    )
 }
 
 /// What is left of the Agent's own caps, and which is spent, if one is.
@@ -116,7 +143,9 @@ fn remainder(
     let (left, mut exhausted) = caps::remainder(budget, stores, smallest_call.unwrap_or(anything), now);
     // With no pod to say what a call needs, the last judgment stands.
     if smallest_call.is_none() && old.budget.as_ref() == Some(&left) {
-        exhausted = exhaustion(old).map(String::from);
+        exhausted = exhaustion(old)
+            .filter(|message| message.starts_with("budget."))
+            .map(String::from);
     }
     (Some(left), exhausted)
 }
@@ -144,7 +173,13 @@ pub(super) fn when_to_write(
         return Write::Needless;
     }
     let model = |status: &AgentStatus| status.summary.as_ref().and_then(|summary| summary.model.clone());
-    let only_usage = old.conditions == new.conditions
+    // It follows the tasks, and so may change as often.
+    let is_steady = |condition: &&Condition| condition.type_ != format!("{:?}", ConditionType::Degraded);
+    let only_usage = old
+        .conditions
+        .iter()
+        .filter(is_steady)
+        .eq(new.conditions.iter().filter(is_steady))
         && old.url == new.url
         && old.image == new.image
         && old.replicas == new.replicas
@@ -160,7 +195,7 @@ pub(super) fn when_to_write(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{accounting::Totals, api::ReadyReason, controller::conditions::Health};
+    use crate::{api::ReadyReason, controller::conditions::Health};
 
     #[test]
     fn usage_waits_its_turn_but_conditions_do_not() {
@@ -180,7 +215,7 @@ mod tests {
         assert_eq!(when_to_write(&old, &busier, seconds(6)), Write::Now);
         assert_eq!(
             when_to_write(&old, &busier, seconds(2)),
-            Write::After(Duration::from_secs(3))
+            Write::After(Duration::from_secs(2))
         );
         assert_eq!(when_to_write(&old, &broken, seconds(2)), Write::Now);
     }

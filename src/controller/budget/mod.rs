@@ -25,6 +25,7 @@ use serde_json::json;
 
 use super::{
     USAGE_WRITE_INTERVAL,
+    conditions::ConditionType,
     context::Context,
     key::{GuardedBudget, Key},
     lock,
@@ -33,7 +34,7 @@ use super::{
 };
 use crate::{
     accounting::{Amount, Currency, utc_day},
-    api::{API_VERSION, Budget, BudgetStatus, MONTH_LABEL, UsageRecord, month_of},
+    api::{API_VERSION, Agent, Budget, BudgetStatus, MONTH_LABEL, UsageRecord, month_of},
     bundle::{GrantRequest, Statement},
     compile::MANAGER,
 };
@@ -242,6 +243,20 @@ async fn write(context: &Context, budget: &Budget, status: &BudgetStatus) -> kub
             &Patch::Apply(object),
         )
         .await
+}
+
+/// Names a Budget that selects the Agent and is spent, if there is one.
+pub(super) fn exhaustion_for(watches: &Watches, agent: &Agent) -> Option<String> {
+    let budgets = watches.budgets_in(agent.namespace_name());
+    let selecting = budgets
+        .iter()
+        .filter_map(|budget| budget.0.as_ref().ok())
+        .filter(|budget| budget.selects(agent.labels()));
+    let messages = selecting.filter_map(|budget| {
+        let condition = ConditionType::BudgetExhausted.find_true(&budget.status.as_ref()?.conditions)?;
+        Some(format!("Budget \"{}\": {}", budget.name_any(), condition.message))
+    });
+    messages.min()
 }
 
 /// Whether every Budget's status has what this statement says was charged to it.

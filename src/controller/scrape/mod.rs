@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     api::StoreTotals,
-    bundle::{GRANT_PATH, GrantRequest, HALT_PATH, Report},
+    bundle::{CLEARANCE_PATH, Clearance, GRANT_PATH, GrantRequest, HALT_PATH, Report},
     compile::Installation,
 };
 
@@ -167,6 +167,10 @@ impl Scraper {
         self.connector.post(agent, pod, HALT_PATH, &()).await
     }
 
+    pub async fn clear(&self, agent: &Key, pod: SocketAddr, clearance: &Clearance) -> anyhow::Result<()> {
+        self.connector.post(agent, pod, CLEARANCE_PATH, clearance).await
+    }
+
     pub async fn grant(&self, agent: &Key, pod: SocketAddr, request: &GrantRequest) -> anyhow::Result<()> {
         self.connector.post(agent, pod, GRANT_PATH, request).await
     }
@@ -216,6 +220,7 @@ fn gather(scrapes: &HashMap<String, Scrape>, pods: &[Arc<PodFacts>]) -> Scraped 
                 && statement.working_tasks == 0
                 && state.last_with_statement().is_some_and(|report| report.is_final),
             recorded: None,
+            restored_at: None,
         };
         scraped.totals.push(StoreReading {
             row,

@@ -2,6 +2,7 @@
 
 pub(super) mod caps;
 mod entries;
+pub mod failures;
 mod records;
 pub(super) mod totals;
 

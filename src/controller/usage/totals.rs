@@ -46,6 +46,7 @@ pub fn project(
     for store in &mut stores {
         store.usage = std::mem::take(&mut store.usage).as_of(now);
         store.usage.recent_tasks.clear();
+        store.usage.running = None;
         sum.add(&store.usage);
     }
     (stores, sum)
@@ -53,13 +54,19 @@ pub fn project(
 
 fn enter(stores: &mut Vec<StoreTotals>, StoreReading { row, opening }: &StoreReading) {
     let Some(store) = stores.iter_mut().find(|store| store.id == row.id) else {
-        return stores.push(row.clone());
+        // Tasks from before it was first read may be a backup's, as when a whole cluster is restored.
+        let is_old = opening.previous != Timestamp::UNIX_EPOCH && row.usage.running.is_some();
+        return stores.push(StoreTotals {
+            restored_at: is_old.then_some(opening.at),
+            ..row.clone()
+        });
     };
     if row.opened_at < store.opened_at {
         return;
     }
     let before_restore = is_restored(store, opening).then(|| store.clone());
     if before_restore.is_some() {
+        store.restored_at = Some(opening.at);
         store.usage = opening.totals.clone();
         store.charged = opening.charged.settled();
     }
@@ -158,6 +165,7 @@ fn retire(stores: &mut Vec<StoreTotals>, is_closed: impl Fn(&String) -> bool) {
                     revision: None,
                     has_ended: false,
                     recorded: None,
+                    restored_at: None,
                     ..store
                 },
             ),

@@ -29,6 +29,7 @@ use tokio::sync::watch;
 
 use self::{cache::Cache, delegation_graph::DelegationGraph, fragments::FragmentCache, packed::Packed};
 use super::{
+    conditions::ConditionType,
     key::{GuardedAgent, GuardedBudget, Key, Trigger},
     scope::Scope,
 };
@@ -249,7 +250,7 @@ impl Feeds {
         store
     }
 
-    /// Only a Budget's spec concerns the Agents, and its status changes far more often.
+    /// Only a Budget's spec, and whether it is spent, concern the Agents. The rest of its status changes far more often.
     fn reflect_budgets(
         &mut self,
         api: Api<GuardedBudget>,
@@ -261,7 +262,16 @@ impl Feeds {
         let agents = agents.clone();
         let trigger = self.trigger.clone();
         self.add(api, config, move |event| {
-            let spec = |budget: &GuardedBudget| (budget.meta().uid.clone(), budget.meta().generation);
+            let spec = |budget: &GuardedBudget| {
+                let status = budget.0.as_ref().ok().and_then(|budget| budget.status.as_ref());
+                let exhaustion =
+                    status.and_then(|status| ConditionType::BudgetExhausted.find_true(&status.conditions));
+                (
+                    budget.meta().uid.clone(),
+                    budget.meta().generation,
+                    exhaustion.map(|condition| condition.message.clone()),
+                )
+            };
             let is_old = matches!(&event, Event::Apply(budget)
                 if known.get(&ObjectRef::from_obj(budget)).is_some_and(|old| spec(&old) == spec(budget)));
             writer.apply_watcher_event(&event);

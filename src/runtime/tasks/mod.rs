@@ -35,13 +35,12 @@ pub struct TaskService {
 }
 
 impl TaskService {
-    /// Winds up what the last process left, and starts the work that no caller asks for.
+    /// Resumes what the last process left, and starts the work that no caller asks for.
     pub(super) async fn start(services: Arc<Services>) -> Self {
         if services.store.is_shared() {
             tokio::spawn(replicas::heartbeat(Arc::downgrade(&services)));
-        } else {
-            recovery::recover_all(&services).await;
         }
+        recovery::start(&services).await;
         tokio::spawn(push::deliver_pushes(Arc::downgrade(&services)));
         tokio::spawn(retention::expire_tasks(Arc::downgrade(&services)));
         Self {
@@ -114,6 +113,10 @@ impl TaskService {
                         _ if self.running(caller, id).is_some() => continue,
                         TaskState::Working => {
                             self.services.store.signal(id, Signal::Cancel).await?;
+                            // It may have been resumed meanwhile.
+                            if self.running(caller, id).is_some() {
+                                continue;
+                            }
                             mirror::follow(&self.services, saved.stored.task)
                         }
                         TaskState::InputRequired => {
@@ -184,7 +187,7 @@ impl TaskService {
             .running(caller, id)
             .filter(|_| !self.services.store.is_shared())
         {
-            return Ok(stream.snapshot().with_history(history_length));
+            return Ok(stream.snapshot_with_spend().with_history(history_length));
         }
         let stored = self
             .services
@@ -198,7 +201,19 @@ impl TaskService {
         let stream = self
             .running(caller, id)
             .filter(|_| task.status.state == TaskState::Working);
-        Ok(stream.map_or(task, |stream| stream.snapshot().with_history(history_length)))
+        Ok(stream.map_or(task, |stream| {
+            stream.snapshot_with_spend().with_history(history_length)
+        }))
+    }
+
+    /// Whose task it is. Another caller's is not found.
+    pub async fn caller_of(&self, asker: &Caller, id: &str) -> Result<Option<String>, Error> {
+        Ok(self
+            .services
+            .store
+            .caller(id)
+            .await?
+            .filter(|caller| asker.sees(caller)))
     }
 
     pub async fn list(&self, caller: &Caller, request: ListRequest) -> Result<ListResponse, Error> {

@@ -1,107 +1,203 @@
-//! Ends the tasks that a crash or a panic cut off, with what they spent.
+//! Goes on with the tasks that another runtime handed over, or that a crash cut off.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
-
-use futures::{FutureExt, future::join_all};
-use tokio::{sync::oneshot, time::sleep};
-
-use crate::{
-    a2a::{Error, Metadata},
-    runtime::{
-        services::Services,
-        turn::{Turn, start, store_ending},
-    },
-    store::{LateCall, Saved},
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
-const RECOVERY_WAIT: Duration = Duration::from_secs(2);
+use futures::FutureExt;
+use jiff::Timestamp;
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 
-/// Dropped when a task's ending is stored, or has to wait for its children.
-type Underway = oneshot::Sender<()>;
+use crate::{
+    a2a::{Metadata, extensions::Reason},
+    memory::{MEMORY, Need, NoRoom},
+    runtime::{
+        services::Services,
+        stream::Halt,
+        turn::{Turn, start, store_ending},
+    },
+    store::{self, Conversation, LateCall, Results, Saved, Signal, StoreError},
+};
 
-/// Takes over some orphans, and says whether there were any.
-pub(super) async fn recover(services: &Arc<Services>) -> Result<bool, Error> {
-    let mut underway = Vec::new();
-    for id in services.store.adopt_orphans().await? {
-        let (sender, receiver) = oneshot::channel();
-        services
-            .running
-            .spawn(wind_up(services.clone(), id, Some(sender)));
-        underway.push(receiver);
+/// A task that was running at so many may be their cause.
+const CRASHES_MAX: u32 = 3;
+
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long a process that starts keeps callers waiting for the tasks that it resumes.
+const START_WAIT: Duration = Duration::from_secs(2);
+
+/// How often a task is read on an idle agent before it is taken to be too large.
+const READINGS_MAX: u32 = 3;
+
+/// Adopts tasks for as long as there may be any. On a volume it returns once the last process's are under way.
+pub(super) async fn start(services: &Arc<Services>) {
+    let (caught_up, waiting) = oneshot::channel::<()>();
+    tokio::spawn(adopt_all(Arc::downgrade(services), caught_up));
+    if !services.store.is_shared() {
+        let _ = timeout(START_WAIT, waiting).await;
     }
-    let found_any = !underway.is_empty();
-    let _ = tokio::time::timeout(RECOVERY_WAIT, join_all(underway)).await;
-    Ok(found_any)
 }
 
-/// What a failing store leaves undone is tried again in the background.
-pub(super) async fn recover_all(services: &Arc<Services>) {
-    let mut outcome = Ok(true);
-    while outcome == Ok(true) {
-        outcome = recover(services).await;
-    }
-    let weak = Arc::downgrade(services);
-    tokio::spawn(async move {
-        while outcome != Ok(false) {
-            sleep(RECOVERY_WAIT).await;
-            let Some(services) = weak.upgrade() else { return };
-            outcome = recover(&services).await;
+async fn adopt_all(weak: Weak<Services>, caught_up: oneshot::Sender<()>) {
+    let mut caught_up = Some(caught_up);
+    while let Some(services) = weak.upgrade().filter(|services| !services.running.is_draining()) {
+        // It goes before new work, which stops at less.
+        if MEMORY.has_room(Need::Reading, 0) {
+            let (done, adopted) = oneshot::channel();
+            let adopter = services.clone();
+            services
+                .running
+                .spawn(async move { drop(done.send(adopt_some(&adopter).await)) });
+            match adopted.await {
+                Ok(Ok(0)) if !services.store.is_shared() => return,
+                Ok(Ok(1..)) => continue,
+                _ => {}
+            }
         }
-    });
+        drop((services, caught_up.take()));
+        sleep(SURVEY_INTERVAL).await;
+    }
 }
 
-/// Runs a turn. A panic ends its task as a crash would, and no other.
+/// Returns how many. They are read one by one, so that each finds the memory that the others left.
+async fn adopt_some(services: &Arc<Services>) -> store::Result<usize> {
+    // A turn that lost its task while cut off must end first, or it could write to the task again.
+    let adoption = services
+        .store
+        .adopt_orphans(|id| services.running.get(id).is_none())
+        .await?;
+    for id in &adoption.task_ids {
+        if panics(resume(services, id, adoption.opened_at)).await {
+            services.running.spawn(wind_up(services.clone(), id.clone()));
+        }
+    }
+    if !adoption.task_ids.is_empty() {
+        services.ledger.changes().announce();
+        // On a volume nothing else looks for a cancel that came while a task had no turn.
+        for (id, signal) in services.store.signals().await? {
+            if let Some(stream) = services.running.get(&id)
+                && signal == Signal::Cancel
+            {
+                stream.halt(Halt::Cancel);
+            }
+        }
+    }
+    Ok(adoption.task_ids.len())
+}
+
+async fn resume(services: &Arc<Services>, id: &str, opened_at: Timestamp) {
+    let Some((saved, earlier)) = load(services, id).await else {
+        return;
+    };
+    if saved.stored.task.status.state.is_terminal() {
+        return end_open_call(services, saved).await;
+    }
+    let doom = match (saved.crashes, &earlier) {
+        (None, _) => Some((
+            Reason::Interrupted,
+            "the agent stopped before the task was done".into(),
+        )),
+        (Some(CRASHES_MAX..), _) => Some((
+            Reason::Interrupted,
+            format!("the task was running at {CRASHES_MAX} crashes of its pod"),
+        )),
+        (_, None) => Some((Reason::MemoryLimit, format!("the task cannot go on, as {NoRoom}"))),
+        _ => None,
+    };
+    match start::resumption(services, saved, earlier.unwrap_or_default(), opened_at) {
+        Ok(mut turn) => {
+            match doom {
+                Some((reason, why)) => turn.doom(reason, &why),
+                None => tracing::info!(task = id, "resumed"),
+            }
+            services.running.spawn(supervise(services.clone(), turn));
+        }
+        Err(error) => tracing::error!(task = id, %error, "cannot resume a task"),
+    }
+}
+
+/// Waits for the store, or for memory. A task that can never fit comes without its results and its conversation.
+async fn load(services: &Services, id: &str) -> Option<(Saved, Option<Conversation>)> {
+    let mut idle_readings = 0;
+    while !services.running.is_draining() {
+        let whole = async {
+            let Some(mut saved) = services.store.orphan(id, Results::Whole).await? else {
+                return Ok(None);
+            };
+            let window = services.config().window_tokens();
+            let earlier = match services
+                .store
+                .conversation(&saved.stored.caller, &saved.stored.task.context_id, window)
+                .await
+            {
+                Err(error @ StoreError::Failed(_)) => return Err(error),
+                earlier => earlier
+                    .inspect_err(|error| saved.damage = Some(error.to_string()))
+                    .unwrap_or_default(),
+            };
+            Ok(Some((saved, Some(earlier))))
+        };
+        match whole.await {
+            Ok(loaded) => return loaded,
+            Err(error) => tracing::warn!(task = id, %error, "cannot resume a task yet"),
+        }
+        if services.running.count() == 0
+            && let Ok(bare) = services.store.orphan(id, Results::Markers).await
+        {
+            idle_readings += 1;
+            if idle_readings == READINGS_MAX {
+                return bare.map(|saved| (saved, None));
+            }
+        }
+        sleep(SURVEY_INTERVAL).await;
+    }
+    let _ = services.store.hand_over(id).await;
+    None
+}
+
+/// Runs a turn. A panic fails its task, and no other.
 pub(super) async fn supervise(services: Arc<Services>, turn: Turn) {
     let id = turn.stream().task_id().to_owned();
     if panics(turn.run()).await {
-        Box::pin(wind_up(services, id, None)).await;
+        Box::pin(wind_up(services, id)).await;
     }
 }
 
-async fn wind_up(services: Arc<Services>, id: String, mut underway: Option<Underway>) {
-    // If its checkpoint makes the turn panic, the task is ended without it.
+/// Fails a task that has caused a panic, with what it spent.
+async fn wind_up(services: Arc<Services>, id: String) {
+    // If its checkpoint makes this panic too, the task is ended without it.
     for is_last_try in [false, true] {
-        let Some(mut saved) = load_orphan(&services, &id).await else {
+        let Some((mut saved, _)) = load(&services, &id).await else {
             return;
         };
         if saved.stored.task.status.state.is_terminal() {
             return end_open_call(&services, saved).await;
         }
         if is_last_try {
-            saved = Saved {
-                work: None,
-                messages: Vec::new(),
-                damage: Some("it causes a fault".into()),
-                ..saved
-            };
+            saved.messages.clear();
+            saved.damage = Some("it causes a fault".into());
+            saved.work = saved.work.map(|_| "{}".into());
         }
         let ending = async {
-            match start::orphan(&services, saved) {
-                Ok(turn) => {
-                    if turn.has_children() {
-                        drop(underway.take());
-                    }
-                    turn.run().await;
-                }
-                Err(error) => tracing::error!(task = id, %error, "cannot wind up a task"),
+            if let Ok(mut turn) = start::resumption(&services, saved, Conversation::default(), Timestamp::MAX)
+            {
+                turn.doom(
+                    Reason::Interrupted,
+                    "the agent met a fault in this task; its log has the details",
+                );
+                turn.run().await;
             }
         };
         if !panics(ending).await {
             return;
         }
     }
-}
-
-/// Waits for the store, or for memory.
-async fn load_orphan(services: &Services, id: &str) -> Option<Saved> {
-    while !services.running.is_draining() {
-        match services.store.orphan(id).await {
-            Ok(saved) => return saved,
-            Err(error) => tracing::error!(task = id, %error, "cannot wind up a task yet"),
-        }
-        sleep(RECOVERY_WAIT).await;
-    }
-    None
 }
 
 /// The task had ended, and its last call was still being read. That is charged its reservation.

@@ -5,7 +5,6 @@ use std::{collections::HashMap, sync::Weak, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
-use super::recovery;
 use crate::{
     runtime::{services::Services, stream::Halt},
     store::{LEASE, Signal},
@@ -20,7 +19,7 @@ const PULSES_MAX: usize = 100;
 /// When a watched task may next be shown, and how many events it had when it last was.
 type Shown = HashMap<String, (Instant, usize)>;
 
-/// Obeys signals, keeps the lease, and adopts the tasks of replicas that have died.
+/// Obeys signals, keeps the lease, and sees that what the replicas have changed is posted and reported.
 pub(super) async fn heartbeat(weak: Weak<Services>) {
     let mut next_survey = Instant::now();
     let mut seen = None;
@@ -37,12 +36,15 @@ pub(super) async fn heartbeat(weak: Weak<Services>) {
                 let _ = services.store.renew_lease().await;
             }
             // What a replica stored just before it died is reported by the others.
-            let revision = Some(services.store.statement(None).await.ok().map(|it| it.revision));
+            let _ = services.store.post(seen).await;
+            let revision = services
+                .store
+                .posted_statement(None)
+                .await
+                .ok()
+                .map(|it| it.revision);
             if std::mem::replace(&mut seen, revision) != revision {
                 services.ledger.changes().announce();
-            }
-            if !services.running.is_draining() {
-                let _ = recovery::recover(&services).await;
             }
         }
         drop(services);

@@ -18,6 +18,8 @@ pub(super) struct TurnContext {
     stream: Arc<TaskStream>,
     trace: TurnTrace,
     started: Instant,
+    /// How long ago the turn had begun when this runtime resumed it.
+    ran_elsewhere: Duration,
     /// In the task's earlier turns.
     ran_before: Duration,
     callers_deadline: Option<Timestamp>,
@@ -30,6 +32,7 @@ impl TurnContext {
         stream: Arc<TaskStream>,
         trace: TurnTrace,
         state: &TurnState,
+        ran_elsewhere: Duration,
     ) -> Self {
         let ran_before = Duration::from_millis(state.running_ms);
         Self {
@@ -38,6 +41,7 @@ impl TurnContext {
             stream,
             trace,
             started: Instant::now(),
+            ran_elsewhere,
             ran_before,
             callers_deadline: state.deadline,
         }
@@ -70,7 +74,7 @@ impl TurnContext {
     }
 
     pub fn elapsed(&self) -> Duration {
-        self.started.elapsed()
+        self.ran_elsewhere + self.started.elapsed()
     }
 
     pub fn time_left(&self) -> Duration {
@@ -96,10 +100,19 @@ impl TurnContext {
         }
     }
 
+    /// The same for a turn that only waits, and so is handed over as soon as a drain begins.
+    pub async fn interruption_of_wait(&self) -> TurnOutcome {
+        tokio::select! {
+            biased;
+            outcome = self.interruption() => outcome,
+            () = self.services.running.handing_over() => TurnOutcome::HandedOver,
+        }
+    }
+
     /// The earlier of the two, and its name.
     fn deadline(&self) -> (Instant, &'static str) {
         let allowed = self.latest_config().bundle.budget.timeout().0;
-        let own = self.started + allowed.saturating_sub(self.ran_before);
+        let own = self.started + allowed.saturating_sub(self.ran_before + self.ran_elsewhere);
         let callers = self
             .callers_deadline
             .map(|deadline| Duration::try_from(deadline.duration_since(now())).unwrap_or_default());

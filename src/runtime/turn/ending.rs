@@ -5,14 +5,14 @@ use std::{sync::Arc, time::Duration};
 use super::{context::TurnContext, journal::Journal, model::RunningCall, outcome::TurnOutcome};
 use crate::{
     a2a::{
-        Task,
+        Error, ErrorKind, Task, TaskState,
         extensions::{self, Reason},
     },
     accounting::{RecentTask, Spend},
     conversation,
     http::retry::backoff,
     metering::Meter,
-    store::{self, EndState, Ending, LargeResults, LateCall, StoreError, StoredTask},
+    store::{self, EndState, Ending, LargeResults, LateCall, StoreError, StoredTask, Transcript},
 };
 
 /// Returns whether this ending is the one that was stored. `late_call` is booked later, by `read_to_end`.
@@ -39,12 +39,12 @@ pub(super) async fn end(
     }
     log(&task, stream.caller(), &usage.spend, outcome);
 
-    // What is stored has markers in place of large results, which the checkpoints hold.
-    let large = LargeResults::of(journal.history().own());
+    // What is stored has markers in place of large results.
+    let large = LargeResults::among(journal.results());
     let whole = (!large.is_empty()).then(|| task.clone());
     large.leave_out_of(&mut task);
     let end_state = match outcome {
-        TurnOutcome::Paused { .. } => {
+        TurnOutcome::Paused { .. } | TurnOutcome::HandedOver => {
             let shown_messages = journal.history().own().len();
             let state = journal.state_mut();
             state.running_ms += context.elapsed().as_millis() as u64;
@@ -58,9 +58,14 @@ pub(super) async fn end(
                 state: *state,
                 total_tokens: usage.spend.tokens.total_tokens,
                 unreported_calls: unreported_calls(&usage.spend),
+                reason: outcome.reason().map(|reason| format!("{reason:?}")),
+                provider_status: journal
+                    .state()
+                    .provider_status
+                    .filter(|_| outcome.reason() == Some(Reason::ProviderError)),
                 ended_at: task.status.timestamp,
             };
-            over(journal, outcome, summary, whole.is_some())
+            over(journal, outcome, summary)
         }
     };
     let stored = StoredTask {
@@ -75,11 +80,13 @@ pub(super) async fn end(
     });
 
     if !store_ending(context.task_id(), || services.store.end(ending.clone())).await {
-        // Another replica may have taken this one for dead, and then its ending stands.
+        // Another replica may have taken this one for dead, and gone on with the task.
         if let Ok(Some(stored)) = services.store.task(context.task_id(), None).await
             && stored.task.status.state.is_terminal()
         {
             stream.end(stored.task);
+        } else {
+            stream.fail(moved(context.task_id()));
         }
         return false;
     }
@@ -95,6 +102,31 @@ pub(super) async fn end(
     stream.end(whole.unwrap_or(task));
     services.ledger.changes().announce();
     true
+}
+
+/// Stores how far the turn has got, and leaves the task for another runtime. Its children go on.
+pub(super) async fn hand_over(context: &TurnContext, mut journal: Journal, meter: &Meter) {
+    let services = context.services();
+    let id = context.task_id();
+    // If this fails, the task goes on from the checkpoint before, as after a crash.
+    let _ = meter.flush(&mut journal).await;
+    store_ending(id, || services.store.hand_over(id)).await;
+    tracing::info!(task = id, "handed over");
+    context.trace().end(
+        context.config(),
+        id,
+        TaskState::Working,
+        &TurnOutcome::HandedOver,
+        &meter.incurred(&journal.current_limits()).spend,
+    );
+    context.stream().fail(moved(id));
+    services.ledger.changes().announce();
+}
+
+fn moved(task_id: &str) -> Error {
+    ErrorKind::Unavailable.because(format!(
+        "task {task_id} goes on in another pod; subscribe to it, or send the same message again"
+    ))
 }
 
 /// The task has ended, and the provider is still writing. Its exact bill comes at the end of the stream.
@@ -125,29 +157,18 @@ pub(super) async fn read_to_end(
     services.ledger.changes().announce();
 }
 
-fn over(
-    journal: &mut Journal,
-    outcome: &TurnOutcome,
-    summary: RecentTask,
-    has_large_results: bool,
-) -> EndState {
-    if journal.damage().is_some() {
-        return EndState::Over {
-            transcript: Vec::new(),
-            last_messages: Some(Vec::new()),
-            summary,
-        };
-    }
-    let last_messages = has_large_results.then(|| journal.unsaved_messages().to_vec());
+fn over(journal: &mut Journal, outcome: &TurnOutcome, summary: RecentTask) -> EndState {
+    let results = journal.unsaved_results();
     // What a model refused would make it refuse the rest of the conversation too.
-    let mut transcript = match outcome.reason() {
-        Some(Reason::ModelRefused) => Vec::new(),
-        _ => conversation::close(journal.history_mut().take_own()),
+    let transcript = if journal.damage().is_some() || outcome.reason() == Some(Reason::ModelRefused) {
+        Transcript::default()
+    } else {
+        Transcript::of(conversation::close(journal.history_mut().take_own()))
     };
-    store::abridge(&mut transcript);
     EndState::Over {
         transcript,
-        last_messages,
+        results,
+        has_checkpoint: journal.has_checkpoint(),
         summary,
     }
 }

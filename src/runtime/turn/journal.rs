@@ -1,9 +1,10 @@
 //! All that a task must remember, and the commits that store it. The meter writes through it, so a checkpoint and a
 //! reservation share a commit. Nothing is sent to a model, a tool or a child before it is on record.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::FutureExt;
+use jiff::Timestamp;
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep},
@@ -16,12 +17,13 @@ use super::{
     state::TurnState,
 };
 use crate::{
+    a2a::extensions::Reason,
     accounting::{Reservation, ReservationRequest, Shortfall},
-    conversation::Message,
+    conversation::{Message, ToolResult},
     memory::{MEMORY, MemoryGuard},
     metering::{self, Limits, Meter},
     runtime::stream::Halt,
-    store::{self, Acquisition, Checkpoint, LEASE, PushTarget, Settlement, Step, StoreError},
+    store::{self, Acquisition, Checkpoint, LEASE, LargeResults, PushTarget, Settlement, Step, StoreError},
 };
 
 /// About what a task that has been admitted is yet to allocate, as for its connection to the model.
@@ -39,6 +41,11 @@ pub type Acceptance = oneshot::Receiver<Result<(), StoreError>>;
 pub(super) struct Found {
     /// How many of the task's own messages checkpoints hold.
     pub saved_messages: usize,
+    /// The calls whose large results are stored.
+    pub saved_results: HashSet<String>,
+    pub has_checkpoint: bool,
+    /// For a resumed turn, the opening of the store that must be cleared before it runs a tool.
+    pub uncleared_opening: Option<Timestamp>,
     /// Why its checkpoint cannot be used, if it cannot.
     pub damage: Option<String>,
 }
@@ -119,16 +126,64 @@ impl Journal {
         }
     }
 
-    pub fn unsaved_messages(&self) -> &[Message] {
-        &self.history.own()[self.found.saved_messages..]
+    pub fn has_checkpoint(&self) -> bool {
+        self.found.has_checkpoint
+    }
+
+    /// Those of its history, and of the round that is under way.
+    pub fn results(&self) -> impl Iterator<Item = ToolResult> {
+        let closed = self.history.own().iter().filter_map(|message| match message {
+            Message::Tool(result) => Some(result.clone()),
+            _ => None,
+        });
+        closed.chain(self.state.round.results())
+    }
+
+    pub fn unsaved_results(&self) -> LargeResults {
+        LargeResults::among(
+            self.results()
+                .filter(|result| !self.found.saved_results.contains(&result.call_id)),
+        )
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
-        let work = serde_json::to_string(&self.state).expect("the state has only string keys");
+        let mut state = self.state.clone();
+        state.round.texts_mut().for_each(|(_, text)| store::abridge(text));
+        // A question that has no reply yet is in the stored Task.
+        let mut messages = match self.history.own() {
+            [_] => Vec::new(),
+            own => own[self.found.saved_messages..].to_vec(),
+        };
+        store::abridge_messages(&mut messages);
         Checkpoint {
-            work,
-            messages: self.unsaved_messages().to_vec(),
+            work: serde_json::to_string(&state).expect("the state has only string keys"),
+            messages,
+            results: self.unsaved_results(),
         }
+    }
+
+    pub fn awaits_clearance(&self) -> bool {
+        self.found.uncleared_opening.is_some()
+    }
+
+    /// Waits until a resumed turn is known to come from no backup.
+    pub async fn await_clearance(&mut self, meter: &Meter) -> Result<(), Abort> {
+        let Some(opened_at) = self.found.uncleared_opening.take() else {
+            return Ok(());
+        };
+        meter.flush(self).await?;
+        let _parked = self.memory.park();
+        let services = self.context.services();
+        let restored_at = tokio::select! {
+            biased;
+            outcome = self.context.interruption_of_wait() => return Err(outcome.into()),
+            time = services.clearances.last_restore(opened_at, services.ledger.changes()) => time,
+        };
+        if restored_at > Some(self.context.stream().started().task.status.timestamp) {
+            let why = "the store was restored from a backup, so the task's next tools may have run already";
+            return Err(TurnOutcome::failed(Reason::Interrupted, why).into());
+        }
+        Ok(())
     }
 
     /// The agent's present limits, with the caller's.
@@ -150,8 +205,7 @@ impl Journal {
         // Neither the caller nor the last call's hold may wait with it.
         meter.flush(self).await?;
         tokio::select! {
-            outcome = self.context.interruption() => Err(outcome.into()),
-            held = self.memory.hold(bytes) => held.map_err(|_| TurnOutcome::out_of_memory().into()),
+            outcome = self.context.interruption_of_wait() => Err(outcome.into()), held = self.memory.hold(bytes) => held.map_err(|_| TurnOutcome::out_of_memory().into()),
         }
     }
 
@@ -200,14 +254,16 @@ impl metering::Journal for Journal {
         reservation_request: Option<ReservationRequest>,
     ) -> Result<Answer, Abort> {
         let is_first = !self.is_on_record();
-        // A task that has only its question is all in the stored Task.
-        let has_checkpoint = self.history.own().len() > 1 && self.found.damage.is_none();
+        // A task that has only its question, and no terms, is all in the stored Task.
+        let needs_checkpoint =
+            (self.history.own().len() > 1 || self.state.has_terms()) && self.found.damage.is_none();
+        self.context.stream().set_spent(settlement.spent.clone());
         let step = Arc::new(Step {
             task_id: self.context.task_id().into(),
             caller: self.context.stream().caller().into(),
             acquisition: self.acquisition.take(),
             push: self.push.take(),
-            checkpoint: has_checkpoint.then(|| self.checkpoint()),
+            checkpoint: needs_checkpoint.then(|| self.checkpoint()),
             settlement,
             reservation_request,
         });
@@ -216,24 +272,36 @@ impl metering::Journal for Journal {
             self.context
                 .services()
                 .store
-                .advance(step)
+                .advance(step.clone())
                 .await
                 .map_err(Abort::Refused)?
         } else {
-            self.commit_with_retry(step).await?.map_err(|error| {
+            self.commit_with_retry(step.clone()).await?.map_err(|error| {
                 tracing::error!(task = self.context.task_id(), %error, "cannot record a step");
-                TurnOutcome::halted(Halt::Shutdown)
+                // Its children are the new owner's, and must not be canceled.
+                if matches!(error, StoreError::NotOwner) {
+                    Halt::HandOver
+                } else {
+                    Halt::Shutdown
+                }
             })?
         };
-        if has_checkpoint {
-            self.found.saved_messages = self.history.own().len();
+        if let Some(checkpoint) = &step.checkpoint {
+            self.found.has_checkpoint = true;
+            self.found.saved_messages += checkpoint.messages.len();
+            self.found
+                .saved_results
+                .extend(checkpoint.results.call_ids().cloned());
+        }
+        if is_first {
+            self.context.services().ledger.changes().announce_later();
         }
         self.tell_caller(Ok(()));
         if !self.is_still_ours(asked).await {
             // A halted turn starts no tool, and settles a call that is reserved without sending it.
-            self.context.stream().halt(Halt::Shutdown);
+            self.context.stream().halt(Halt::HandOver);
             if answer.is_none() {
-                return Err(Halt::Shutdown.into());
+                return Err(Halt::HandOver.into());
             }
         }
         Ok(answer)
@@ -242,6 +310,6 @@ impl metering::Journal for Journal {
     async fn interruption(&mut self) -> Abort {
         // The calls that it waits for may be waiting for memory.
         let _parked = self.memory.park();
-        self.context.interruption().await.into()
+        self.context.interruption_of_wait().await.into()
     }
 }

@@ -41,6 +41,8 @@ pub(super) struct Turn {
     meter: Meter,
     models: ModelCaller,
     registration: Registration,
+    /// How it ends, if that is known before it begins.
+    verdict: Option<TurnOutcome>,
 }
 
 impl Turn {
@@ -51,6 +53,7 @@ impl Turn {
             journal,
             meter,
             registration,
+            verdict: None,
         }
     }
 
@@ -58,8 +61,9 @@ impl Turn {
         self.registration.stream()
     }
 
-    pub fn has_children(&self) -> bool {
-        self.journal.state().round.children().next().is_some()
+    /// Makes it end at once as a failure, with what the task has spent.
+    pub fn doom(&mut self, reason: Reason, why: &str) {
+        self.verdict = Some(TurnOutcome::failed(reason, why));
     }
 
     /// The turn's first commit will also store `push`.
@@ -78,6 +82,9 @@ impl Turn {
         {
             return self.journal.tell_caller(Err(error));
         }
+        if outcome == TurnOutcome::HandedOver {
+            return Box::pin(ending::hand_over(&self.context, self.journal, &self.meter)).await;
+        }
         if matches!(outcome, TurnOutcome::Over { .. }) && !self.journal.state().round.is_empty() {
             ToolRunner::new(&self.context, &mut self.journal, &self.meter)
                 .abandon_round()
@@ -89,6 +96,7 @@ impl Turn {
             meter,
             models,
             registration,
+            ..
         } = self;
         let late_call = models.into_late_call();
         let is_stored = ending::end(&context, &mut journal, &meter, &outcome, late_call.as_ref()).await;
@@ -99,16 +107,18 @@ impl Turn {
     }
 
     async fn converse(&mut self) -> Result<TurnOutcome, Abort> {
-        if let Some(outcome) = self.early_end() {
+        if let Some(outcome) = self.verdict.take().or_else(|| self.early_end()) {
             return Ok(outcome);
         }
         loop {
             if !self.journal.state().round.is_empty() {
+                self.check_drain()?;
                 let mut tools = ToolRunner::new(&self.context, &mut self.journal, &self.meter);
                 if let Some(pause) = tools.run_round(self.models.current()?).await? {
                     return Ok(pause);
                 }
             }
+            self.check_drain()?;
             if let Some(outcome) = self.models.call_model(&mut self.journal, &self.meter).await? {
                 return Ok(outcome);
             }
@@ -120,14 +130,25 @@ impl Turn {
         }
     }
 
+    /// Between a call and its tools, and between those and the next call, nothing is lost by changing hands.
+    fn check_drain(&self) -> Result<(), Halt> {
+        if self.journal.is_on_record() && self.context.services().running.is_handing_over() {
+            return Err(Halt::HandOver);
+        }
+        Ok(())
+    }
+
     /// Why the turn ends before it begins, if it does.
     fn early_end(&self) -> Option<TurnOutcome> {
         match (self.journal.damage(), self.stream().pending_halt()) {
-            (Some(why), None | Some(Halt::Shutdown)) => Some(TurnOutcome::failed(
+            (Some(why), None | Some(Halt::Shutdown | Halt::HandOver)) => Some(TurnOutcome::failed(
                 Reason::Interrupted,
                 format!("the task's checkpoint cannot be read: {why:.200}"),
             )),
             (_, Some(halt)) => Some(TurnOutcome::halted(halt)),
+            (None, None) if self.journal.is_on_record() => {
+                start::obstacle_to_resuming(self.context.config(), self.journal.state())
+            }
             (None, None) => start::obstacle(self.context.config(), self.journal.state()),
         }
     }

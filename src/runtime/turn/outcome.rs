@@ -24,6 +24,8 @@ pub(super) enum TurnOutcome {
         request: hitl::Request,
         note: Option<String>,
     },
+    /// It is still working, and another runtime goes on with it.
+    HandedOver,
 }
 
 /// Why a turn cannot go on to the model's own answer.
@@ -68,6 +70,7 @@ impl TurnOutcome {
                 why: None,
             },
             Halt::Suspend => Self::new(Outcome::Canceled, Reason::Suspended, "the agent was suspended"),
+            Halt::HandOver => Self::HandedOver,
             Halt::Shutdown => Self::failed(Reason::Interrupted, "the agent stopped before the task was done"),
         }
     }
@@ -124,7 +127,7 @@ impl TurnOutcome {
     pub fn reason(&self) -> Option<Reason> {
         match self {
             Self::Over { why, .. } => why.as_ref().map(|(reason, _)| *reason),
-            Self::Paused { .. } => None,
+            Self::Paused { .. } | Self::HandedOver => None,
         }
     }
 
@@ -139,6 +142,7 @@ impl TurnOutcome {
                 message.metadata[extensions::HITL]["hint"] = text.into();
                 (TaskState::InputRequired, Some(message))
             }
+            Self::HandedOver => (TaskState::Working, None),
             Self::Over { outcome, why } => (
                 state_of(*outcome),
                 why.as_ref().map(|(_, text)| error_message(task, text)),

@@ -189,6 +189,14 @@ impl ToolRound {
         self.steps.iter().filter_map(ToolStep::result)
     }
 
+    /// The texts of those, with their calls' ids.
+    pub fn texts_mut(&mut self) -> impl Iterator<Item = (&str, &mut Arc<str>)> {
+        self.steps.iter_mut().filter_map(|step| match &mut step.stage {
+            Stage::Done { text, .. } => Some((step.call.id.as_str(), text)),
+            _ => None,
+        })
+    }
+
     pub fn children(&self) -> impl Iterator<Item = &ChildTask> {
         self.steps.iter().filter_map(|step| step.child.as_ref())
     }

@@ -1,6 +1,8 @@
 //! The ways in which a turn begins.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
 
 use super::{
     Turn, activity, budget,
@@ -29,7 +31,7 @@ use crate::{
         services::Services,
         stream::{Halt, TaskStream},
     },
-    store::{self, Acquisition, LargeResults, Saved, StoredTask},
+    store::{self, Acquisition, Conversation, Saved, StoredTask},
 };
 
 /// The most delegations that may lie above a task.
@@ -53,13 +55,17 @@ pub async fn new_task(
 ) -> Result<Turn, Error> {
     let new_id = || uuid::Uuid::now_v7().to_string();
     let asked = question::from_parts(&message.parts, Some(services.config().first_model()))?;
-    let mut earlier = Vec::new();
+    let mut earlier = Conversation::default();
     if message.context_id.is_empty() {
         message.context_id = new_id();
     } else {
         earlier = services
             .store
-            .conversation(caller.name(), &message.context_id)
+            .conversation(
+                caller.name(),
+                &message.context_id,
+                services.config().window_tokens(),
+            )
             .await?;
     }
     message.task_id = new_id();
@@ -75,13 +81,18 @@ pub async fn new_task(
         task,
     };
 
-    let mut draft = Draft::register(services, stored.clone(), History::new(earlier, vec![asked]))?;
+    let mut draft = Draft::register(
+        services,
+        stored.clone(),
+        History::new(earlier.messages, vec![asked]),
+    )?;
     draft.state = TurnState {
         depth: terms.depth,
         on_behalf_of: terms.on_behalf_of,
         shown_messages: 1,
         ..TurnState::default()
     };
+    draft.state.degraded.trimmed_history = earlier.is_cut;
     draft.acquisition = Some(Acquisition::New(stored, request_key));
     draft.admit(terms.budget)?;
     Ok(draft.into_turn(terms.trace_parent.as_deref()))
@@ -96,7 +107,10 @@ pub async fn reply(
     terms: Terms,
 ) -> Result<Turn, Error> {
     let StoredTask { caller: owner, task } = &saved.stored;
-    let earlier = services.store.conversation(owner, &task.context_id).await?;
+    let earlier = services
+        .store
+        .conversation(owner, &task.context_id, services.config().window_tokens())
+        .await?;
     reply.context_id.clone_from(&task.context_id);
     let mut draft = Draft::of_pause(services, saved, earlier, Some(reply.clone()))?;
     if draft.found.damage.is_some() {
@@ -141,36 +155,44 @@ pub async fn reply(
         .into_iter()
         .filter_map(|index| turn.journal.state().round[index].result())
     {
-        turn.stream().show(activity::result(&result));
+        turn.stream().show(activity::result(&result, None));
     }
     Ok(turn)
 }
 
 /// A turn that takes a task out of its pause, only to cancel it.
 pub fn cancellation(services: &Arc<Services>, saved: Saved) -> Result<Turn, Error> {
-    let turn = Draft::of_pause(services, saved, Vec::new(), None)?.into_turn(None);
+    let turn = Draft::of_pause(services, saved, Conversation::default(), None)?.into_turn(None);
     turn.stream().halt(Halt::Cancel);
     Ok(turn)
 }
 
-/// A turn that winds up a task which a crash cut off.
-pub fn orphan(services: &Arc<Services>, saved: Saved) -> Result<Turn, Error> {
-    let draft = Draft::of_saved(services, saved, Vec::new())?;
-    let stream = draft.registration.stream();
-    for message in draft.history.own().iter().skip(draft.state.shown_messages) {
-        match message {
-            conversation::Message::User { .. } => {}
-            conversation::Message::Tool(result) => stream.show(activity::result(result)),
-            conversation::Message::Assistant { text, calls, .. } => {
-                if !text.is_empty() {
-                    stream.append(text, true);
-                }
-                stream.show(activity::calls(calls));
-            }
-        }
-    }
-    stream.halt(Halt::Shutdown);
+/// A turn that goes on from the last checkpoint of one that another runtime began. `opened_at` is the store's opening at
+/// which it was adopted.
+pub fn resumption(
+    services: &Arc<Services>,
+    saved: Saved,
+    earlier: Conversation,
+    opened_at: Timestamp,
+) -> Result<Turn, Error> {
+    let began_at = saved.stored.task.status.timestamp;
+    let mut draft = Draft::of_saved(services, saved, earlier)?;
+    draft.found.uncleared_opening = Some(opened_at);
+    draft.ran_elsewhere = Duration::try_from(now().duration_since(began_at)).unwrap_or_default();
+    activity::replay(draft.registration.stream(), draft.history.own(), &draft.state);
     Ok(draft.into_turn(None))
+}
+
+/// It is too late to reject a task that has begun.
+pub(super) fn obstacle_to_resuming(config: &Config, state: &TurnState) -> Option<TurnOutcome> {
+    Some(match obstacle(config, state)? {
+        _ if config.bundle.suspend => TurnOutcome::halted(Halt::Suspend),
+        TurnOutcome::Over { why, .. } => TurnOutcome::Over {
+            outcome: Outcome::Failed,
+            why,
+        },
+        other => other,
+    })
 }
 
 /// Why the agent cannot run this task, if it cannot.
@@ -219,6 +241,7 @@ struct Draft {
     found: Found,
     meter: Meter,
     acquisition: Option<Acquisition>,
+    ran_elsewhere: Duration,
 }
 
 impl Draft {
@@ -234,40 +257,42 @@ impl Draft {
             found: Found::default(),
             meter: Meter::new(services.ledger.clone()),
             acquisition: None,
+            ran_elsewhere: Duration::ZERO,
         })
     }
 
     fn of_pause(
         services: &Arc<Services>,
         mut saved: Saved,
-        earlier: Vec<conversation::Message>,
+        earlier: Conversation,
         reply: Option<Message>,
     ) -> Result<Self, Error> {
         let task = &mut saved.stored.task;
         let pause = std::mem::replace(&mut task.status, working());
         task.history.extend(pause.message.into_iter().chain(reply));
         let mut stored = saved.stored.clone();
-        LargeResults::of(&saved.messages).leave_out_of(&mut stored.task);
+        saved.results.leave_out_of(&mut stored.task);
         let mut draft = Self::of_saved(services, saved, earlier)?;
         draft.acquisition = Some(Acquisition::Paused(stored, pause.timestamp));
         Ok(draft)
     }
 
-    fn of_saved(
-        services: &Arc<Services>,
-        saved: Saved,
-        earlier: Vec<conversation::Message>,
-    ) -> Result<Self, Error> {
+    fn of_saved(services: &Arc<Services>, saved: Saved, earlier: Conversation) -> Result<Self, Error> {
         let Saved {
             stored,
             work,
             mut messages,
+            results,
             calls,
             booked_calls,
             damage,
+            ..
         } = saved;
         let found = Found {
             saved_messages: messages.len(),
+            saved_results: results.call_ids().cloned().collect(),
+            has_checkpoint: work.is_some(),
+            uncleared_opening: None,
             damage,
         };
         if messages.is_empty()
@@ -275,13 +300,19 @@ impl Draft {
         {
             messages.extend(question::from_parts(&first.parts, None).ok());
         }
-        let mut draft = Self::register(services, stored, History::new(earlier, messages))?;
+        let mut draft = Self::register(services, stored, History::new(earlier.messages, messages))?;
         draft.found = found;
         match work.as_deref().map(store::from_stored_json) {
             Some(Ok(state)) => draft.state = state,
             Some(Err(error)) => draft.found.damage = Some(error.to_string()),
             None => {}
         }
+        draft
+            .state
+            .round
+            .texts_mut()
+            .for_each(|(call_id, text)| results.restore(call_id, text));
+        draft.state.degraded.trimmed_history |= earlier.is_cut;
         draft.meter = Meter::resume(
             services.ledger.clone(),
             calls,
@@ -331,6 +362,7 @@ impl Draft {
             found,
             meter,
             acquisition,
+            ran_elsewhere,
         } = self;
         let stream = registration.stream().clone();
         let trace = TurnTrace::begin(
@@ -339,7 +371,14 @@ impl Draft {
             [trace_parent, state.trace.as_deref()],
         );
         state.trace = trace.trace_parent();
-        let context = Arc::new(TurnContext::new(services, config, stream, trace, &state));
+        let context = Arc::new(TurnContext::new(
+            services,
+            config,
+            stream,
+            trace,
+            &state,
+            ran_elsewhere,
+        ));
         let journal = Journal::new(context.clone(), history, state, found, acquisition);
         Turn::new(context, journal, meter, registration)
     }

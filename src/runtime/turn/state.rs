@@ -1,12 +1,14 @@
 //! What a task remembers between steps, besides its messages and calls. It is stored, so it must
 //! stay readable by later releases.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::round::ToolRound;
 use crate::{
-    a2a::extensions::Degraded,
+    a2a::extensions::{Degraded, DelegationSummary},
     accounting::{Cap, Incurred},
 };
 
@@ -34,9 +36,24 @@ pub(super) struct TurnState {
     pub shown_messages: usize,
     #[serde(skip_serializing_if = "Degraded::is_empty")]
     pub degraded: Degraded,
+    /// What its children became, by their calls' ids.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub delegations: BTreeMap<String, DelegationSummary>,
+    /// The HTTP status with which the provider refused the last call.
+    #[serde(skip)]
+    pub provider_status: Option<u16>,
 }
 
 impl TurnState {
+    /// Whether the request set anything that the stored Task does not hold.
+    pub fn has_terms(&self) -> bool {
+        self.allowance != Cap::default()
+            || self.deadline.is_some()
+            || self.depth > 0
+            || self.on_behalf_of.is_some()
+            || self.trace.is_some()
+    }
+
     /// What all of the task's children have incurred.
     pub fn children(&self) -> Incurred {
         let mut sum = self.delegated.clone();

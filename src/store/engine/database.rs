@@ -1,4 +1,4 @@
-//! What the two databases have in common: statements with numbered parameters, on text and integers.
+//! What the two databases have in common: statements with numbered parameters.
 
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
@@ -9,13 +9,25 @@ use super::{
     values::{Param, Row, UNWEIGHED_BYTES, short_of_memory},
 };
 use crate::{
+    bundle::Disk,
     memory::{MEMORY, Need},
     store::{Result, failed},
 };
 
+/// In microseconds.
+pub const POSTGRES_NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint";
+
 pub enum Database {
     Sqlite(Sqlite),
     Postgres(Postgres),
+}
+
+/// How a transaction that writes stands to other replicas'.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lock {
+    /// It runs beside theirs, changes only its own replica's rows, and finds the books unchanged throughout.
+    Shared,
+    Exclusive,
 }
 
 impl Database {
@@ -24,12 +36,37 @@ impl Database {
         matches!(self, Self::Postgres(_))
     }
 
+    /// `None` on PostgreSQL, whose disk is its administrator's to watch.
+    pub fn disk(&self) -> Result<Option<Disk>> {
+        match self {
+            Self::Sqlite(db) => db.disk().map(Some),
+            Self::Postgres(_) => Ok(None),
+        }
+    }
+
+    pub fn has_room_for_new_task(&self) -> Result<bool> {
+        match self {
+            Self::Sqlite(db) => db.has_room_beyond_reserve(),
+            Self::Postgres(_) => Ok(true),
+        }
+    }
+
     /// Returns how many rows it changed.
     pub async fn execute(&self, sql: &str, params: &[Param<'_>]) -> Result<u64> {
         match self {
             Self::Sqlite(db) => db.execute(sql, params),
             Self::Postgres(db) => db.execute(sql, params).await,
         }
+    }
+
+    /// For a statement whose outcome is not needed. On PostgreSQL it goes with the commit, and so takes no round trip.
+    pub fn defer<'a>(&self, sql: &'static str, params: impl IntoIterator<Item = Param<'a>>) -> Result<()> {
+        let params = params.into_iter();
+        match self {
+            Self::Sqlite(db) => drop(db.execute(sql, &params.collect::<Vec<_>>())?),
+            Self::Postgres(db) => db.defer(sql, params.map(Param::into_owned).collect()),
+        }
+        Ok(())
     }
 
     /// Goes on while `take` says so.
@@ -101,19 +138,42 @@ impl Database {
     pub async fn begin(&self) -> Result<()> {
         match self {
             Self::Sqlite(db) => db.execute("BEGIN", &[]).map(drop),
-            Self::Postgres(db) => db.begin().await,
+            Self::Postgres(db) => db.begin("READ COMMITTED", "").await,
+        }
+    }
+
+    /// All that is then read is of one moment. On SQLite it is anyway, as nothing else runs.
+    pub async fn begin_read(&self) -> Result<()> {
+        match self {
+            Self::Sqlite(_) => Ok(()),
+            Self::Postgres(db) => db.begin("REPEATABLE READ", "").await,
+        }
+    }
+
+    /// The lock is a table's, which no other role can take, as any could an advisory lock.
+    pub async fn begin_write(&self, lock: Lock) -> Result<()> {
+        let locking = match lock {
+            Lock::Shared => "LOCK meters IN ROW SHARE MODE",
+            Lock::Exclusive => "LOCK meters IN EXCLUSIVE MODE",
+        };
+        match self {
+            Self::Sqlite(_) => self.begin().await,
+            Self::Postgres(db) => db.begin("READ COMMITTED", locking).await,
         }
     }
 
     pub async fn commit(&self) -> Result<()> {
         match self {
             Self::Sqlite(db) => db.commit(),
-            Self::Postgres(db) => db.execute("COMMIT", &[]).await.map(drop),
+            Self::Postgres(db) => db.commit().await,
         }
     }
 
     pub async fn roll_back(&self) {
-        let _ = self.script("ROLLBACK").await;
+        let _ = match self {
+            Self::Sqlite(db) => db.script("ROLLBACK"),
+            Self::Postgres(db) => db.roll_back().await,
+        };
     }
 
     /// Replicas go by the database's clock, as theirs differ.
@@ -121,10 +181,7 @@ impl Database {
         match self {
             Self::Sqlite(_) => Timestamp::from_microsecond(Timestamp::now().as_microsecond()).map_err(failed),
             Self::Postgres(_) => self
-                .only_row(
-                    "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
-                    &[],
-                )
+                .only_row(&format!("SELECT {POSTGRES_NOW}"), &[])
                 .await?
                 .time(0),
         }

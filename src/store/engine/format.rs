@@ -11,7 +11,11 @@ use crate::{
 
 /// They are written for SQLite. One that only adds leaves `REQUIRED` as it is, so that the release
 /// before can still use the store.
-const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+];
 pub const REQUIRED: usize = 2;
 
 #[derive(Clone, Copy, Default)]
@@ -75,6 +79,7 @@ fn for_postgres(migration: &str) -> String {
             "INTEGER GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
         )
         .replace(" INTEGER", " BIGINT")
+        .replace(" BLOB", " BYTEA")
         .replace(" TEXT", " TEXT COLLATE \"C\"")
         .replace(", WITHOUT ROWID", "")
         .replace(" STRICT", "")

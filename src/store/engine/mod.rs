@@ -4,5 +4,6 @@ pub(super) mod damage;
 pub(super) mod database;
 pub(super) mod format;
 pub(super) mod postgres;
+mod reserve;
 pub(super) mod sqlite;
 pub(super) mod values;

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use futures::executor::block_on;
 use rusqlite::{
-    Connection, ToSql, params_from_iter,
+    Connection, ErrorCode, ToSql, params_from_iter,
     types::{Assign, ValueRef},
 };
 
@@ -16,9 +16,13 @@ use super::{
     damage::{self, Watermark},
     database::Database,
     format::{Format, REQUIRED},
+    reserve::Reserve,
     values::{Cell, Param, Row},
 };
-use crate::store::{Result, StoreError, failed};
+use crate::{
+    bundle::Disk,
+    store::{Result, StoreError, failed},
+};
 
 pub const DATABASE_FILE: &str = "cardinal.db";
 /// "CRDL", in the database's header.
@@ -35,6 +39,9 @@ pub struct Sqlite {
     pub connection: Connection,
     /// In the locked file, which is dropped after the connection has closed.
     pub lock: Watermark,
+    reserve: Reserve,
+    /// Whether a statement has failed as it would on a full disk, since room was last made.
+    lacks_room: std::cell::Cell<bool>,
 }
 
 impl Sqlite {
@@ -66,7 +73,12 @@ impl Sqlite {
                 "the store has lost its latest changes, so tasks may be missing: a backup was restored, or cardinal.db or its log was cut or deleted"
             );
         }
-        let db = Database::Sqlite(Self { connection, lock });
+        let db = Database::Sqlite(Self {
+            connection,
+            lock,
+            reserve: Reserve::open(dir)?,
+            lacks_room: false.into(),
+        });
         let mut format = Format {
             applied: required,
             required,
@@ -97,10 +109,56 @@ impl Sqlite {
         if self.connection.is_autocommit() && sql != "BEGIN" {
             return Err(failed("the transaction was rolled back"));
         }
-        Ok(self
+        let outcome = self
             .connection
             .prepare_cached(sql)?
-            .execute(params_from_iter(params))? as u64)
+            .execute(params_from_iter(params));
+        // A spent quota is an I/O error.
+        if let Err(error) = &outcome
+            && matches!(
+                error.sqlite_error_code(),
+                Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure)
+            )
+        {
+            self.lacks_room.set(true);
+        }
+        Ok(outcome? as u64)
+    }
+
+    /// After a transaction has failed. Gives up some of the reserve, down to this percentage, if the disk was full.
+    pub fn make_room(&self, kept_percent: u64) -> bool {
+        let has_released = self.lacks_room.take() && self.reserve.release(kept_percent).unwrap_or(false);
+        if has_released {
+            tracing::warn!("the disk is full, so the store is using its reserve");
+            // The log's file is then used again, and need not grow.
+            let _ = self.script("PRAGMA wal_checkpoint(RESTART)");
+        }
+        has_released
+    }
+
+    pub fn has_room_beyond_reserve(&self) -> Result<bool> {
+        self.reserve
+            .refill(|| self.bytes_in("freelist_count").unwrap_or(0))
+            .map_err(failed)
+    }
+
+    pub fn disk(&self) -> Result<Disk> {
+        let space = self.reserve.space().map_err(failed)?;
+        let unused = self.bytes_in("freelist_count")?;
+        Ok(Disk {
+            store_bytes: self.bytes_in("page_count")?.saturating_sub(unused),
+            free_bytes: space.available_bytes + unused,
+            capacity_bytes: space.capacity_bytes,
+        })
+    }
+
+    /// Of the pages that this pragma counts.
+    fn bytes_in(&self, pages: &str) -> Result<u64> {
+        let pragma = |name| {
+            self.connection
+                .pragma_query_value(None, name, |row| row.get::<_, u32>(0))
+        };
+        Ok(u64::from(pragma(pages)?) * u64::from(pragma("page_size")?))
     }
 
     pub fn commit(&self) -> Result<()> {
@@ -136,6 +194,7 @@ pub fn row_of(row: &rusqlite::Row) -> Result<Row> {
     let cell = |column| match row.get_ref(column)? {
         ValueRef::Null => Ok(Cell::Null),
         ValueRef::Integer(number) => Ok(Cell::Integer(number)),
+        ValueRef::Blob(bytes) => Ok(Cell::Bytes(bytes.into())),
         other => other.as_str().map(|text| Cell::Text(text.into())).map_err(failed),
     };
     (0..row.as_ref().column_count())
@@ -170,6 +229,7 @@ impl ToSql for Param<'_> {
         match self {
             Self::Integer(number) => number.to_sql(column),
             Self::Text(text) => text.as_deref().to_sql(column),
+            Self::Bytes(bytes) => bytes.to_sql(column),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Parameters and rows, which hold text and integers.
+//! Parameters and rows, which hold text, integers and bytes.
 
 use std::borrow::Cow;
 
@@ -21,6 +21,17 @@ pub fn short_of_memory() -> StoreError {
 pub enum Param<'a> {
     Integer(Option<i64>),
     Text(Option<Cow<'a, str>>),
+    Bytes(Vec<u8>),
+}
+
+impl Param<'_> {
+    pub fn into_owned(self) -> Param<'static> {
+        match self {
+            Self::Integer(number) => Param::Integer(number),
+            Self::Text(text) => Param::Text(text.map(|text| text.into_owned().into())),
+            Self::Bytes(bytes) => Param::Bytes(bytes),
+        }
+    }
 }
 
 pub fn text(text: &str) -> Param<'_> {
@@ -53,6 +64,7 @@ pub enum Cell {
     Null,
     Integer(i64),
     Text(String),
+    Bytes(Vec<u8>),
 }
 
 pub struct Row(pub Vec<Cell>);
@@ -69,6 +81,13 @@ impl Row {
     pub fn text(&self, column: usize) -> Result<&str> {
         self.maybe_text(column)
             .ok_or_else(|| failed("a stored value is not text"))
+    }
+
+    pub fn blob(&self, column: usize) -> Result<&[u8]> {
+        match self.0.get(column) {
+            Some(Cell::Bytes(bytes)) => Ok(bytes),
+            _ => Err(failed("a stored value is not bytes")),
+        }
     }
 
     pub fn integer(&self, column: usize) -> Result<i64> {
@@ -90,10 +109,17 @@ impl Row {
         from_stored_json(text).map_err(|error| StoreError::Unreadable(error.to_string()))
     }
 
+    /// `None` for a null.
+    pub fn maybe_json<T: DeserializeOwned>(&self, column: usize) -> Result<Option<T>> {
+        self.maybe_text(column).map(|_| self.json(column)).transpose()
+    }
+
     pub fn bytes(&self) -> usize {
-        (0..self.0.len())
-            .filter_map(|column| self.maybe_text(column))
-            .map(str::len)
-            .sum()
+        let bytes = |cell: &Cell| match cell {
+            Cell::Text(text) => text.len(),
+            Cell::Bytes(bytes) => bytes.len(),
+            Cell::Null | Cell::Integer(_) => 0,
+        };
+        self.0.iter().map(bytes).sum()
     }
 }

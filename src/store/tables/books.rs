@@ -1,14 +1,14 @@
-//! The rows that every task changes. A transaction reads them once, under the lock that makes
-//! replicas take turns, and writes them once.
+//! The rows that every task changes. A transaction with the exclusive lock reads them once, and writes them once.
 
 use std::collections::BTreeMap;
 
 use futures::{future::try_join_all, try_join};
 use jiff::{Timestamp, civil::Date};
 
+use super::{postings::Postings, unposted};
 use crate::{
-    accounting::{Attribution, Call, Charges, DailySpend, Period, PeriodSpend, Spend, Totals, utc_day},
-    bundle::{Opening, Statement, fingerprint},
+    accounting::{Attribution, Call, Charges, DailySpend, Spend, Totals, utc_day},
+    bundle::{Opening, fingerprint},
     store::{
         Result,
         engine::{
@@ -17,10 +17,6 @@ use crate::{
         },
     },
 };
-
-const SELECT: &str = "SELECT id, opened_us, opening, totals, meters, tabs, revision FROM store, meters";
-/// How much of the daily rows one statement carries.
-const DAILY_BYTES_MAX: usize = 32 << 10;
 
 pub struct Books {
     row: Row,
@@ -36,24 +32,30 @@ pub struct Books {
 }
 
 impl Books {
-    pub async fn lock(db: &Database) -> Result<Self> {
-        let sql = if db.is_shared() {
-            &format!("{SELECT} FOR UPDATE")
-        } else {
-            SELECT
-        };
-        let row = db.only_row(sql, &[]).await?;
-        let rollups = BTreeMap::new();
-        let daily = BTreeMap::new();
-        Ok(Self {
+    /// With all that replicas have yet to post, and the database's time.
+    pub async fn read(db: &Database) -> Result<(Self, Timestamp)> {
+        let ((mut books, now), unposted) = try_join!(Self::read_posted(db), unposted::read(db))?;
+        unposted.iter().try_for_each(|postings| books.post(postings))?;
+        Ok((books, now))
+    }
+
+    pub async fn read_posted(db: &Database) -> Result<(Self, Timestamp)> {
+        let select = "SELECT id, opened_us, opening, totals, meters, tabs, revision FROM store, meters";
+        let (row, now) = try_join!(db.only_row(select, &[]), db.now())?;
+        let books = Self {
             row,
             totals: None,
             charges: None,
             opening: None,
-            rollups,
-            daily,
+            rollups: BTreeMap::new(),
+            daily: BTreeMap::new(),
             tallies: BTreeMap::new(),
-        })
+        };
+        Ok((books, now))
+    }
+
+    pub fn last_opening(&self) -> Result<Option<Opening>> {
+        self.row.json(2)
     }
 
     pub fn id(&self) -> Result<&str> {
@@ -70,7 +72,7 @@ impl Books {
 
     /// Whether the store was last opened by a release that keeps no daily rows or tallies.
     pub fn was_opened_by_first_format(&self) -> Result<bool> {
-        Ok(self.row.json::<Option<Opening>>(2)?.map(|opening| opening.at) != Some(self.opened_at()?))
+        Ok(self.last_opening()?.map(|opening| opening.at) != Some(self.opened_at()?))
     }
 
     pub fn totals(&mut self) -> Result<&mut Totals> {
@@ -83,11 +85,29 @@ impl Books {
     pub fn charges(&mut self) -> Result<&mut Charges> {
         Ok(match &mut self.charges {
             Some(charges) => charges,
-            unread => unread.insert(charges_of(&self.row)?),
+            unread => unread.insert(Charges {
+                own: self.row.json(4)?,
+                budget_accounts: self.row.json(5)?,
+            }),
         })
     }
 
-    pub fn record(&mut self, caller: &str, call: &Call) -> Result<()> {
+    pub fn post(&mut self, postings: &Postings) -> Result<()> {
+        if postings.changes_charges() {
+            postings.post_charges(self.charges()?);
+        }
+        if postings.changes_totals() {
+            postings.post_tasks(self.totals()?);
+        }
+        for (caller, state, change) in postings.tallies() {
+            *self.tallies.entry((caller.into(), state.into())).or_default() += change;
+        }
+        postings
+            .bookings()
+            .try_for_each(|(caller, call)| self.record(caller, call))
+    }
+
+    fn record(&mut self, caller: &str, call: &Call) -> Result<()> {
         let day = utc_day(call.opened_at);
         let spent = &call.spent;
         let totals = self.totals()?;
@@ -104,22 +124,12 @@ impl Books {
         Ok(())
     }
 
-    pub fn tally(&mut self, caller: &str, state: &str, change: i64) {
-        *self.tallies.entry((caller.into(), state.into())).or_default() += change;
-    }
-
     pub async fn write(mut self, db: &Database) -> Result<()> {
-        let tallies = std::mem::take(&mut self.tallies);
-        let add = async |((caller, state), change): (&(String, String), &i64)| {
+        for ((caller, state), change) in &self.tallies {
             let upsert = "INSERT INTO tallies (caller, state, tasks) VALUES (?1, ?2, ?3)
-                          ON CONFLICT (caller, state) DO UPDATE SET tasks = tallies.tasks + ?3";
-            db.execute(upsert, &[text(caller), text(state), integer(*change)])
-                .await
-        };
-        try_join!(try_join_all(tallies.iter().map(add)), self.write_spend(db)).map(drop)
-    }
-
-    async fn write_spend(mut self, db: &Database) -> Result<()> {
+                ON CONFLICT (caller, state) DO UPDATE SET tasks = tallies.tasks + ?3";
+            db.defer(upsert, [text(caller), text(state), integer(*change)])?;
+        }
         if self.totals.is_none() && self.charges.is_none() {
             return Ok(());
         }
@@ -149,98 +159,29 @@ impl Books {
             },
         );
         let rollups = self.rollups.iter().map(|(key, spend)| add_rollup(db, key, spend));
-        try_join!(
-            try_join_all(daily),
-            try_join_all(rollups),
-            self.write_rows(db, revision)
-        )
-        .map(drop)
+        try_join!(try_join_all(daily), try_join_all(rollups))?;
+        self.write_rows(db, revision)
     }
 
-    async fn write_rows(&self, db: &Database, revision: u64) -> Result<()> {
-        let mut updates = vec![match &self.charges {
-            Some(Charges { own, budget_accounts }) => (
+    fn write_rows(&self, db: &Database, revision: u64) -> Result<()> {
+        match &self.charges {
+            Some(Charges { own, budget_accounts }) => db.defer(
                 "UPDATE meters SET revision = ?1, meters = ?2, tabs = ?3",
-                vec![integer(revision), json(own), json(budget_accounts)],
-            ),
-            None => ("UPDATE meters SET revision = ?1", vec![integer(revision)]),
-        }];
-        updates.extend(
-            self.totals
-                .as_ref()
-                .map(|totals| ("UPDATE store SET totals = ?1", vec![json(totals)])),
-        );
-        updates.extend(self.opening.as_ref().map(|opening| {
-            (
-                "UPDATE store SET opened_us = ?1, opening = ?2",
-                vec![time(opening.at), json(opening)],
-            )
-        }));
-        try_join_all(updates.iter().map(|(sql, params)| db.execute(sql, params)))
-            .await
-            .map(drop)
-    }
-}
-
-fn charges_of(row: &Row) -> Result<Charges> {
-    Ok(Charges {
-        own: row.json(4)?,
-        budget_accounts: row.json(5)?,
-    })
-}
-
-pub async fn charges(db: &Database) -> Result<Charges> {
-    charges_of(&db.only_row(SELECT, &[]).await?)
-}
-
-/// `cursor` gives the last revision that the reader has of a store's daily rows, if it wants them.
-pub async fn statement(db: &Database, cursor: impl Fn(&str) -> Option<u64>) -> Result<Statement> {
-    let row = db.only_row(SELECT, &[]).await?;
-    let (Charges { own, budget_accounts }, store_id) = (charges_of(&row)?, row.text(0)?.to_owned());
-    let today = utc_day(db.now().await?);
-    let mut totals = row.json(3)?;
-    turn_back_periods(db, &mut totals, today).await?;
-    let mut daily = Vec::new();
-    if let Some(after) = cursor(&store_id) {
-        let select = "SELECT entry FROM daily WHERE revision > ?1 ORDER BY revision LIMIT 200";
-        daily = db.rows_within(select, &[integer(after)], DAILY_BYTES_MAX).await?;
-    }
-    Ok(Statement {
-        store_id,
-        opening: row.json::<Option<Opening>>(2)?.unwrap_or_default(),
-        totals,
-        charged: own.as_of(today, own.currency()).settled(),
-        revision: row.integer(6)? as u64,
-        budget_accounts,
-        working_tasks: db
-            .only_row("SELECT count(*) FROM tasks WHERE owner IS NOT NULL", &[])
-            .await?
-            .integer(0)? as u64,
-        has_more_daily: daily.iter().map(Row::bytes).sum::<usize>() >= DAILY_BYTES_MAX,
-        daily: daily.iter().map(|row| row.json(0)).collect::<Result<_>>()?,
-    })
-}
-
-/// The totals keep only their latest day and month. If the clock has stepped back from those, the present
-/// ones are summed again.
-async fn turn_back_periods(db: &Database, totals: &mut Totals, today: Date) -> Result<()> {
-    for (total, period) in [
-        (&mut totals.today, Period::PerDay),
-        (&mut totals.this_month, Period::PerMonth),
-    ] {
-        let date = period.first_day(today);
-        if total.as_ref().is_some_and(|total| total.date > date) {
-            let bounds = [date.to_string(), period.next(date).to_string()];
-            let select = "SELECT spend FROM rollups WHERE day >= ?1 AND day < ?2";
-            let mut spend = Spend::default();
-            db.documents(select, &[text(&bounds[0]), text(&bounds[1])])
-                .await?
-                .iter()
-                .for_each(|part| spend.add(part));
-            *total = (!spend.is_empty()).then_some(PeriodSpend { date, spend });
+                [integer(revision), json(own), json(budget_accounts)],
+            )?,
+            None => db.defer("UPDATE meters SET revision = ?1", [integer(revision)])?,
         }
+        if let Some(totals) = &self.totals {
+            db.defer("UPDATE store SET totals = ?1", [json(totals)])?;
+        }
+        if let Some(opening) = &self.opening {
+            db.defer(
+                "UPDATE store SET opened_us = ?1, opening = ?2",
+                [time(opening.at), json(opening)],
+            )?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 async fn add_rollup(
@@ -258,9 +199,7 @@ async fn add_rollup(
     spend.add(more);
     let upsert = "INSERT INTO rollups (day, model, caller, spend) VALUES (?1, ?2, ?3, ?4)
                   ON CONFLICT (day, model, caller) DO UPDATE SET spend = ?4";
-    db.execute(upsert, &[text(&day), text(model), text(caller), json(&spend)])
-        .await
-        .map(drop)
+    db.defer(upsert, [text(&day), text(model), text(caller), json(&spend)])
 }
 
 async fn add_daily(db: &Database, mut entry: DailySpend) -> Result<()> {
@@ -279,7 +218,5 @@ async fn add_daily(db: &Database, mut entry: DailySpend) -> Result<()> {
     }
     let upsert = "INSERT INTO daily (id, revision, entry) VALUES (?1, ?2, ?3)
                   ON CONFLICT (id) DO UPDATE SET revision = ?2, entry = ?3";
-    db.execute(upsert, &[text(&id), integer(entry.revision), json(&entry)])
-        .await
-        .map(drop)
+    db.defer(upsert, [text(&id), integer(entry.revision), json(&entry)])
 }

@@ -1,6 +1,5 @@
 //! The `calls` table, and what it does to the books.
 
-use futures::try_join;
 use jiff::{Timestamp, civil::Date};
 
 use super::{checkpoints::tolerate, transaction::Transaction};
@@ -17,71 +16,69 @@ use crate::{
     },
 };
 
+/// The numbers of a task's calls that are not settled.
+pub struct OpenCalls(Vec<u32>);
+
+impl OpenCalls {
+    /// They are looked up only if there are `calls` to settle.
+    pub async fn read(db: &Database, task_id: &str, calls: &[Call]) -> Result<Self> {
+        if calls.is_empty() {
+            return Ok(Self(Vec::new()));
+        }
+        let rows = db
+            .rows(
+                "SELECT number FROM calls WHERE task_id = ?1 AND is_open = 1",
+                &[text(task_id)],
+            )
+            .await?;
+        rows.iter()
+            .map(|row| Ok(row.integer(0)? as u32))
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    /// Turns each call's reservation into its charge, unless that is done already.
+    pub fn settle(&self, tx: &Transaction, task_id: &str, calls: &[Call]) -> Result<()> {
+        for call in calls.iter().filter(|call| self.0.contains(&call.number)) {
+            let update = "UPDATE calls SET is_open = 0, call = ?3 WHERE task_id = ?1 AND number = ?2";
+            tx.defer(update, [text(task_id), integer(call.number), json(call)])?;
+            tx.postings().settle(call);
+        }
+        Ok(())
+    }
+}
+
 pub async fn reserve(
     tx: &Transaction<'_>,
     task_id: &str,
-    reservation_request: &ReservationRequest,
+    request: &ReservationRequest,
 ) -> Result<std::result::Result<Reservation, Shortfall>> {
-    let reservation = ReservationRequest {
-        now: tx.now,
-        ..reservation_request.clone()
-    }
-    .reserve(tx.books().charges()?);
+    let reservation = tx.reserve(request).await?;
     if let Ok(Reservation { call, .. }) = &reservation {
         let insert = "INSERT INTO calls (task_id, number, is_open, call) VALUES (?1, ?2, 1, ?3)";
-        tx.execute(insert, &[text(task_id), integer(call.number), json(call)])
-            .await?;
+        tx.defer(insert, [text(task_id), integer(call.number), json(call)])?;
     }
     Ok(reservation)
 }
 
-/// Turns the call's reservation into its charge, unless that is done already.
-async fn settle(tx: &Transaction<'_>, task_id: &str, call: &Call) -> Result<()> {
-    let update = "UPDATE calls SET is_open = 0, call = ?3 WHERE task_id = ?1 AND number = ?2 AND is_open = 1";
-    if tx
-        .execute(update, &[text(task_id), integer(call.number), json(call)])
-        .await?
-        == 1
-    {
-        tx.books().charges()?.settle(call);
+/// Adds settled calls to the totals.
+pub fn book(tx: &Transaction, caller: &str, calls: &[Call]) {
+    for call in calls.iter().filter(|call| !call.is_free()) {
+        tx.postings().book(caller, call);
     }
-    Ok(())
 }
 
-pub async fn enter(tx: &Transaction<'_>, task_id: &str, caller: &str, settlement: &Settlement) -> Result<()> {
-    let (bookable, rest) = settlement.calls.split_at(settlement.bookable);
-    if let Some(last) = bookable.last() {
-        try_join!(
-            book(tx, task_id, caller, bookable),
-            note_booked(tx, task_id, last.number + 1)
-        )?;
-    }
-    for call in rest {
-        settle(tx, task_id, call).await?;
-    }
-    Ok(())
-}
-
-/// Settles these calls, and adds them to the totals.
-pub async fn book(tx: &Transaction<'_>, task_id: &str, caller: &str, calls: &[Call]) -> Result<()> {
-    for call in calls {
-        settle(tx, task_id, call).await?;
-    }
-    let mut books = tx.books();
-    calls
-        .iter()
-        .filter(|call| !call.is_free())
-        .try_for_each(|call| books.record(caller, call))
-}
-
-/// Says of a task that goes on how many of its calls are booked, so that recovery books only the rest.
-async fn note_booked(db: &Database, task_id: &str, calls: u32) -> Result<()> {
-    db.execute(
-        "UPDATE tasks SET booked_calls = ?2 WHERE id = ?1",
-        &[text(task_id), integer(calls)],
+/// The same for a task that goes on. It notes how many are booked, so that recovery books only the rest.
+pub fn book_so_far(tx: &Transaction, task_id: &str, caller: &str, settlement: &Settlement) -> Result<()> {
+    let bookable = &settlement.calls[..settlement.bookable];
+    let Some(last) = bookable.last() else {
+        return Ok(());
+    };
+    book(tx, caller, bookable);
+    tx.defer(
+        "UPDATE tasks SET booked_calls = ?2, spent = ?3 WHERE id = ?1",
+        [text(task_id), integer(last.number + 1), json(&settlement.spent)],
     )
-    .await
-    .map(drop)
 }
 
 /// A row that cannot be read is taken for an unreported call that began at `time`.

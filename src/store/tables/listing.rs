@@ -1,6 +1,8 @@
 //! Pages of tasks. No filter but that of time makes one slower as the store grows.
 
-use super::results;
+use futures::try_join;
+
+use super::{results, tasks, unposted};
 use crate::{
     a2a::{Task, TaskState},
     store::{
@@ -34,7 +36,7 @@ pub async fn list(db: &Database, filter: &TaskFilter, cursor: Option<&Cursor>, l
     }
     params.push(integer(limit + 1));
     let select = format!(
-        "SELECT task FROM tasks WHERE {conditions} ORDER BY changed_us DESC, id DESC LIMIT ?{}",
+        "SELECT task, spent FROM tasks WHERE {conditions} ORDER BY changed_us DESC, id DESC LIMIT ?{}",
         params.len()
     );
     let rows = db.rows_within(&select, &params, PAGE_BYTES_MAX).await?;
@@ -44,6 +46,7 @@ pub async fn list(db: &Database, filter: &TaskFilter, cursor: Option<&Cursor>, l
     let mut bytes = 0;
     for row in rows.into_iter().take(limit) {
         let mut task = row.json::<Task>(0)?.with_history(filter.history_length);
+        tasks::show_spent(&mut task, &row, 1);
         results::restore_task(db, &mut task).await?;
         bytes += task.encoded_bytes();
         tasks.push(task);
@@ -70,7 +73,17 @@ async fn total(db: &Database, filter: &TaskFilter) -> Result<u64> {
     } else {
         count
     };
-    Ok(db.only_row(&select, &params).await?.integer(0)? as u64)
+    let (row, unposted) = try_join!(db.only_row(&select, &params), unposted::read(db))?;
+    let mut total = row.integer(0)?;
+    for (caller, state, change) in unposted.iter().flat_map(|postings| postings.tallies()) {
+        if is_tallied
+            && filter.caller.as_ref().is_none_or(|wanted| wanted == caller)
+            && filter.state.is_none_or(|wanted| wanted.as_str() == state)
+        {
+            total += change;
+        }
+    }
+    Ok(total as u64)
 }
 
 fn conditions(filter: &TaskFilter, without_completed: bool) -> (String, Vec<Param<'_>>) {

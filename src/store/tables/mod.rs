@@ -2,10 +2,14 @@
 
 pub(super) mod books;
 pub(super) mod checkpoints;
+pub(super) mod conversations;
 pub(super) mod ledger;
 pub(super) mod listing;
+pub(super) mod postings;
 pub(super) mod pushes;
 pub(super) mod replicas;
 pub(super) mod results;
+pub(super) mod statement;
 pub(super) mod tasks;
 pub(super) mod transaction;
+pub(super) mod unposted;

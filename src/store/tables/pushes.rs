@@ -30,21 +30,19 @@ pub async fn check_room(db: &Database, target: &PushTarget) -> Result<()> {
 
 /// A target that comes after its task is over is due at once, as it would hear nothing otherwise.
 /// Replacing one counts as an ending, so that a delivery still under way cannot mark it as told.
-pub async fn put(db: &Database, target: &PushTarget) -> Result<()> {
+pub fn put(db: &Database, target: &PushTarget) -> Result<()> {
     let PushConfig { task_id, id, .. } = &target.config;
     let upsert = "INSERT INTO pushes (task_id, id, target, endings, attempts, due_us)
                   SELECT id, ?2, ?3, 0, 0, CASE WHEN state NOT IN (?4, ?5) THEN 0 END FROM tasks WHERE id = ?1
                   ON CONFLICT (task_id, id) DO UPDATE SET target = ?3, endings = pushes.endings + 1, attempts = 0,
                       due_us = coalesce(excluded.due_us, pushes.due_us)";
     let [working, paused] = [TaskState::Working, TaskState::InputRequired].map(|state| text(state.as_str()));
-    db.execute(upsert, &[text(task_id), text(id), json(target), working, paused])
-        .await
-        .map(drop)
+    db.defer(upsert, [text(task_id), text(id), json(target), working, paused])
 }
 
-pub async fn make_due(db: &Database, task_id: &str) -> Result<()> {
+pub fn make_due(db: &Database, task_id: &str) -> Result<()> {
     let update = "UPDATE pushes SET endings = endings + 1, attempts = 0, due_us = 0 WHERE task_id = ?1";
-    db.execute(update, &[text(task_id)]).await.map(drop)
+    db.defer(update, [text(task_id)])
 }
 
 pub async fn list(db: &Database, task_id: &str) -> Result<Vec<PushConfig>> {

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 
-use super::{books::Books, results, transaction::Transaction};
+use super::{results, transaction::Transaction};
 use crate::{
     a2a::Task,
     store::{
         Result,
         engine::{
-            database::Database,
+            database::{Database, Lock},
             values::{Param, integer, json, text, time},
         },
     },
@@ -20,6 +21,12 @@ use crate::{
 pub const LEASE: Duration = Duration::from_secs(10);
 /// A lease is kept this long after it has run out, for its owner to learn the fate of its last commit.
 const LEASE_MEMORY: SignedDuration = SignedDuration::from_hours(7 * 24);
+/// The owner of a task that waits for another runtime to go on with it.
+pub const HANDED_OVER: &str = "";
+
+/// Few enough that replicas share them out.
+const ORPHANS_AT_ONCE_MAX: usize = 32;
+
 const IS_ORPHAN: &str = "owner IS NOT NULL AND owner != ?1 AND owner NOT IN (SELECT owner FROM leases WHERE until_us BETWEEN ?2 AND ?3)";
 
 /// What another replica asks of a task's owner. The later includes the earlier.
@@ -29,21 +36,9 @@ pub enum Signal {
     Cancel = 2,
 }
 
-/// On SQLite there are no leases, as the file lock proves that every other owner is gone.
-pub async fn renew_lease(db: &Database, owner: &str, until: Timestamp, commits: u64) -> Result<()> {
-    let upsert = "INSERT INTO leases (owner, until_us, commits) VALUES (?1, ?2, ?3)
-                  ON CONFLICT (owner) DO UPDATE SET until_us = ?2, commits = ?3";
-    if db.is_shared() {
-        db.execute(upsert, &[text(owner), time(until), integer(commits)])
-            .await?;
-    }
-    Ok(())
-}
-
 /// The lock is free only once the transaction of a broken connection is over.
 pub async fn last_commit(db: &Database, owner: &str) -> Result<Option<u64>> {
-    db.begin().await?;
-    Books::lock(db).await?;
+    db.begin_write(Lock::Exclusive).await?;
     let row = db
         .row("SELECT commits FROM leases WHERE owner = ?1", &[text(owner)])
         .await?;
@@ -51,36 +46,52 @@ pub async fn last_commit(db: &Database, owner: &str) -> Result<Option<u64>> {
     row.map(|row| Ok(row.integer(0)? as u64)).transpose()
 }
 
-pub async fn has_orphans(db: &Database, owner: &str) -> Result<bool> {
-    let select = format!("SELECT id FROM tasks WHERE {IS_ORPHAN} LIMIT 1");
-    Ok(db
-        .row(&select, &lease_test(owner, db.now().await?))
-        .await?
-        .is_some())
+/// The ids of some tasks whose runtime is gone, or has handed them over.
+pub async fn orphans(db: &Database, owner: &str) -> Result<Vec<String>> {
+    let select = format!("SELECT id FROM tasks WHERE {IS_ORPHAN} ORDER BY owner LIMIT {ORPHANS_AT_ONCE_MAX}");
+    let rows = db.rows(&select, &lease_test(owner, db.now().await?)).await?;
+    rows.iter().map(|row| row.text(0).map(String::from)).collect()
 }
 
-/// Takes over some tasks, and gives their ids.
-pub async fn adopt(tx: &Transaction<'_>) -> Result<Vec<String>> {
-    // When the database comes back, every lease has run out, and the others need time to renew theirs.
-    if tx.is_shared() && tx.connected_for < LEASE {
-        return Ok(Vec::new());
-    }
-    tx.execute(
+/// Takes over those of the tasks that are still orphans, and gives their ids.
+pub async fn adopt(tx: &Transaction<'_>, ids: &[String]) -> Result<Vec<String>> {
+    let now = tx.now().await?;
+    tx.defer(
         "DELETE FROM leases WHERE until_us < ?1",
-        &[time(tx.now - LEASE_MEMORY)],
-    )
-    .await?;
+        [time(now - LEASE_MEMORY)],
+    )?;
+    // When the database comes back, every lease has run out, and the others need time to renew theirs.
+    let may_take_for_dead = !tx.is_shared() || tx.replica().connected_for >= LEASE;
     let update = format!(
-        "UPDATE tasks SET owner = ?1 WHERE id IN (SELECT id FROM tasks WHERE {IS_ORPHAN} LIMIT 500) RETURNING id"
+        "UPDATE tasks SET owner = ?1, progress = NULL, crashes = crashes + CASE WHEN owner = '{HANDED_OVER}' THEN 0 ELSE 1 END
+            WHERE id = ?4 AND {IS_ORPHAN} AND (owner = '{HANDED_OVER}' OR {may_take_for_dead})"
     );
-    let rows = tx.rows(&update, &lease_test(tx.owner, tx.now)).await?;
-    rows.iter().map(|row| row.text(0).map(String::from)).collect()
+    let take = async |id: &String| {
+        let params: Vec<_> = lease_test(tx.owner(), now)
+            .into_iter()
+            .chain([text(id)])
+            .collect();
+        Ok((tx.execute(&update, &params).await? == 1).then(|| id.clone()))
+    };
+    try_join_all(ids.iter().map(take))
+        .await
+        .map(|taken| taken.into_iter().flatten().collect())
+}
+
+pub fn hand_over(tx: &Transaction, id: &str) -> Result<()> {
+    tx.defer(
+        "UPDATE tasks SET owner = ?3, progress = NULL WHERE id = ?1 AND owner = ?2",
+        [text(id), text(tx.owner()), text(HANDED_OVER)],
+    )
 }
 
 /// Whether another replica is alive.
 pub async fn has_peers(tx: &Transaction<'_>) -> Result<bool> {
     let select = "SELECT owner FROM leases WHERE owner != ?1 AND until_us BETWEEN ?2 AND ?3 LIMIT 1";
-    Ok(tx.row(select, &lease_test(tx.owner, tx.now)).await?.is_some())
+    Ok(tx
+        .row(select, &lease_test(tx.owner(), tx.now().await?))
+        .await?
+        .is_some())
 }
 
 /// A lease that ends later than any could was taken before the clock stepped back.
@@ -115,11 +126,9 @@ pub async fn signals(db: &Database, owner: &str) -> Result<Vec<(String, Signal)>
         .collect()
 }
 
-pub async fn show(tx: &Transaction<'_>, progress: &Task) -> Result<()> {
+pub fn show(tx: &Transaction<'_>, progress: &Task) -> Result<()> {
     let update = "UPDATE tasks SET progress = ?3 WHERE id = ?1 AND owner = ?2";
-    tx.execute(update, &[text(&progress.id), text(tx.owner), json(progress)])
-        .await
-        .map(drop)
+    tx.defer(update, [text(&progress.id), text(tx.owner()), json(progress)])
 }
 
 /// A task as a replica that does not own it sees it.
@@ -144,7 +153,7 @@ pub async fn progress(db: &Database, id: &str, known: (i64, i64)) -> Result<Opti
     else {
         return Ok(None);
     };
-    let mut task = row.maybe_text(2).map(|_| row.json(2)).transpose()?;
+    let mut task = row.maybe_json(2)?;
     if let Some(task) = &mut task {
         results::restore_progress(db, task).await?;
     }

@@ -165,25 +165,42 @@ async fn a_broken_connection_is_resumed_even_before_the_task_id_is_known() {
 }
 
 #[tokio::test]
-async fn a_parent_that_crashes_cancels_its_child_and_collects_its_bill() {
-    let (mut parent, child, _relay) = pair(json!({})).await;
-    child.provider.script([Reply::held(&Gate::new())]);
-    let (id, _stream) = parent.begin().await;
-    let child_id = running_child(&child).await;
-    parent.restart().await;
-    let task = parent.ended(&id).await;
-    assert_eq!(
-        (&task["metadata"][REASON], state(&child.task(&child_id).await)),
-        (&json!("Interrupted"), "CANCELED")
-    );
-    assert_eq!(
-        task["metadata"][BUDGET]["incurred"]["tokens"],
-        json!({"input": 200, "output": 11, "source": "estimate"})
-    );
+async fn a_parent_that_crashes_or_drains_rejoins_its_child_and_has_its_exact_bill() {
+    for (drains, knows_child) in [(false, false), (false, true), (true, true)] {
+        let ((mut parent, child, relay), gate) = (pair(json!({})).await, Gate::new());
+        child.provider.script([Reply::held(&gate)]);
+        relay.swallow_replies(!knows_child);
+        let (id, _stream) = parent.begin().await;
+        let child_id = running_child(&child).await;
+        if drains {
+            parent.process.stop().await;
+        }
+        parent.process.kill();
+        relay.swallow_replies(false);
+        parent.restart().await;
+        assert_eq!(state(&parent.task(&id).await), "WORKING");
+        gate.cancel();
+        let task = parent.ended(&id).await;
+        assert_eq!(
+            (state(&task), state(&child.task(&child_id).await)),
+            ("COMPLETED", "COMPLETED")
+        );
+        assert_eq!(
+            task["metadata"][BUDGET]["incurred"]["tokens"],
+            json!({"input": 300, "output": 30})
+        );
+        assert_eq!(
+            (
+                &last_result(&parent.provider)["result"],
+                child.provider.requests().len()
+            ),
+            (&json!("Hello, world."), 1)
+        );
+    }
 }
 
 #[tokio::test]
-async fn a_child_that_crashes_is_rejoined_and_its_failure_read() {
+async fn a_child_that_crashes_is_rejoined_and_its_answer_read_once() {
     let (parent, mut child, relay) = pair(json!({})).await;
     child.provider.script([Reply::held(&Gate::new())]);
     let (id, _stream) = parent.begin().await;
@@ -191,11 +208,8 @@ async fn a_child_that_crashes_is_rejoined_and_its_failure_read() {
     child.restart().await;
     relay.retarget(&child.url);
     assert_eq!(state(&parent.ended(&id).await), "COMPLETED");
-    assert_eq!(
-        last_result(&parent.provider)["error"],
-        "the agent stopped before the task was done"
-    );
-    assert_eq!(child.provider.requests().len(), 1);
+    assert_eq!(last_result(&parent.provider)["result"], "Hello, world.");
+    assert_eq!(child.provider.requests().len(), 2);
 }
 
 #[tokio::test]

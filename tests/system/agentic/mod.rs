@@ -6,6 +6,7 @@ mod caps;
 mod charges;
 mod delegation;
 mod foreign;
+mod resume;
 mod shapes;
 mod tools;
 mod window;

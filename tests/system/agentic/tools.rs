@@ -175,44 +175,40 @@ async fn the_last_call_of_a_cut_reply_never_runs() {
 }
 
 #[tokio::test]
-async fn a_call_cut_by_a_crash_or_a_cancel_is_not_run_again_and_the_conversation_goes_on() {
+async fn a_call_cut_by_a_cancel_is_not_run_again_and_the_conversation_goes_on() {
     for api in APIS {
         let server = Mcp::start(&["slow"]).await;
-        let mut agent = with_tools(api, &server, json!({})).await;
-        for (runs, ending) in [(1, "CANCELED"), (2, "FAILED")] {
-            agent.provider.script([Reply::of([
-                text("Looking."),
-                call(1, "slow", json!({})),
-                Step::Stop("tool_calls"),
-                Step::Close,
-            ])]);
-            let (id, _stream) = agent.begin().await;
-            server.until_it_has_run(runs).await;
-            if ending == "FAILED" {
-                agent.restart().await;
-            } else {
-                agent.result("CancelTask", json!({"id": id})).await;
-                eventually("the server to hear of it", async || {
-                    server.with(|books| books.cancels == 1).then_some(())
-                })
-                .await;
-            }
-            let task = agent.task(&id).await;
-            assert_eq!((state(&task), answer(&task)), (ending, "Looking."));
-            assert_eq!(
-                (
-                    &task["metadata"][USAGE]["totalTokens"],
-                    task["metadata"][USAGE].get("unreportedCalls")
-                ),
-                (&json!(110), None)
-            );
-            assert_eq!(
-                state(&agent.send_with(follow_up(&task, "Go on")).await),
-                "COMPLETED"
-            );
-            assert!(results(&agent.provider)[0].contains("not run again"));
-            assert_eq!(server.ran().len(), runs);
-        }
+        let agent = with_tools(api, &server, json!({})).await;
+
+        agent.provider.script([Reply::of([
+            text("Looking."),
+            call(1, "slow", json!({})),
+            Step::Stop("tool_calls"),
+            Step::Close,
+        ])]);
+        let (id, _stream) = agent.begin().await;
+        server.until_it_has_run(1).await;
+
+        agent.result("CancelTask", json!({"id": id})).await;
+        eventually("the server to hear of it", async || {
+            server.with(|books| books.cancels == 1).then_some(())
+        })
+        .await;
+        let task = agent.task(&id).await;
+        assert_eq!((state(&task), answer(&task)), ("CANCELED", "Looking."));
+        assert_eq!(
+            (
+                &task["metadata"][USAGE]["totalTokens"],
+                task["metadata"][USAGE].get("unreportedCalls")
+            ),
+            (&json!(110), None)
+        );
+        assert_eq!(
+            state(&agent.send_with(follow_up(&task, "Go on")).await),
+            "COMPLETED"
+        );
+        assert!(results(&agent.provider)[0].contains("not run again"));
+        assert_eq!(server.ran().len(), 1);
     }
 }
 

@@ -7,11 +7,12 @@ use serde_json::json;
 use super::CONTROLLER;
 use crate::support::{
     REASON, agent,
-    client::{last_update, message, state},
-    cluster::{Namespace, kill_container},
+    client::{last_update, message, state, status_text},
+    cluster::{Namespace, host, kill_container},
     eventually,
+    mcp::Mcp,
     process::{execute, stdout},
-    provider::{Gate, Reply},
+    provider::{Gate, Reply, Step, call, text},
 };
 
 #[tokio::test]
@@ -37,7 +38,7 @@ async fn status_is_written_sparingly_under_load_and_never_when_idle_or_after_a_r
     );
     let writes = namespace.controller_writes();
     assert!(
-        (writes.len() - before) as u64 <= 2 * (started.elapsed().as_secs() / 5 + 1),
+        (writes.len() - before) as u64 <= 2 * (started.elapsed().as_secs() / 4 + 1),
         "{:#?}",
         &writes[before..]
     );
@@ -123,11 +124,13 @@ async fn an_evicted_pod_finishes_its_task_while_its_replacement_waits() {
 
 #[tokio::test]
 #[ignore = "needs the cluster; `make test` runs it"]
-async fn a_killed_pods_task_fails_with_its_call_counted() {
-    let namespace = Namespace::with_helper("killed", json!({})).await;
+async fn a_killed_pods_task_goes_on_with_its_tools_and_its_cut_call_is_counted() {
+    let (namespace, tools) = with_tools("killed").await;
     let client = namespace.client("helper").await;
     client.send("Hi").await;
-    namespace.provider.script([Reply::held(&Gate::new())]);
+    namespace
+        .provider
+        .script([Reply::held(&Gate::new()), Reply::calls(&[("echo", json!({}))])]);
     let (id, _stream) = client.begin().await;
 
     assert!(kill_container(&namespace.pod("helper").await, "KILL").await);
@@ -136,13 +139,97 @@ async fn a_killed_pods_task_fails_with_its_call_counted() {
         [
             &usage["totalTokens"],
             &usage["unreportedCalls"],
-            &usage["tasks"]["failed"]
+            &usage["tasks"]["completed"]
         ],
-        [110, 1, 1]
+        [330, 1, 2]
     );
     assert_eq!(
-        namespace.client("helper").await.task(&id).await["metadata"][REASON],
-        "Interrupted"
+        (
+            state(&namespace.client("helper").await.task(&id).await),
+            tools.ran().len()
+        ),
+        ("COMPLETED", 1)
+    );
+}
+
+async fn with_tools(name: &str) -> (Namespace, Mcp) {
+    let (namespace, tools) = (Namespace::create(name).await, Mcp::on(&host(), &["echo"]).await);
+    let helper = agent("helper", json!({"tools": [{"server": {"name": "tools"}}]}));
+    namespace
+        .apply(&[
+            namespace.model(json!({})),
+            tools.resource("tools", json!({})),
+            helper,
+        ])
+        .await;
+    namespace.ready("helper").await;
+    (namespace, tools)
+}
+
+async fn copy_store(from: &str, to: &str) {
+    let script = r#"rm -f "$2"/cardinal.db* && cp -p "$1"/cardinal.db* "$2""#;
+    stdout(&execute("sh", &["-c", script, "sh", from, to], "").await);
+}
+
+#[tokio::test]
+#[ignore = "needs the cluster; `make test` runs it"]
+async fn a_task_that_was_handed_over_runs_its_tool_once_and_not_again_from_a_backup() {
+    let (namespace, tools) = with_tools("repeat").await;
+    let (client, gate) = (namespace.client("helper").await, Gate::new());
+    let steps = [
+        text("So."),
+        Step::Wait(gate.clone()),
+        call(1, "echo", json!({})),
+        Step::Stop("tool_calls"),
+        Step::Close,
+    ];
+    namespace.provider.script([Reply::of(steps)]);
+    let (id, _stream) = client.begin().await;
+    let (folder, backup) = (
+        &namespace.volume("helper").await,
+        crate::support::process::scratch_dir(),
+    );
+    let scale = async |replicas: u8| {
+        namespace
+            .kubectl(&format!("scale agent/helper --replicas {replicas}"))
+            .await
+    };
+    let stopped = async || namespace.until("pods", |pods| pods["items"][0].is_null()).await;
+    let ending = async || {
+        scale(1).await;
+        namespace.ready("helper").await;
+        namespace.client("helper").await.ended(&id).await
+    };
+
+    scale(0).await;
+    eventually("the drain", async || {
+        namespace
+            .kubectl("logs -l cardinal.dev/agent=helper")
+            .await
+            .contains("draining")
+            .then_some(())
+    })
+    .await;
+    gate.cancel();
+    stopped().await;
+    assert!(tools.ran().is_empty());
+    copy_store(folder, backup.path().to_str().unwrap()).await;
+    assert_eq!((state(&ending().await), tools.ran().len()), ("COMPLETED", 1));
+
+    scale(0).await;
+    stopped().await;
+    copy_store(backup.path().to_str().unwrap(), folder).await;
+    let task = ending().await;
+    assert!(
+        task["metadata"][REASON] == "Interrupted" && status_text(&task).contains("restored from a backup"),
+        "{task}"
+    );
+    assert_eq!(
+        (
+            tools.ran().len(),
+            namespace.usage_after("helper", 2).await["totalTokens"].take()
+        ),
+        (1, json!(220))
     );
 }
 
@@ -203,10 +290,6 @@ async fn a_restored_backup_neither_lowers_nor_doubles_totals_and_refills_no_cap(
         &namespace.volume("helper").await,
         crate::support::process::scratch_dir(),
     );
-    let copy = async |from: &str, to: &str| {
-        let script = r#"rm -f "$2"/cardinal.db* && cp -p "$1"/cardinal.db* "$2""#;
-        stdout(&execute("sh", &["-c", script, "sh", from, to], "").await);
-    };
 
     // The snapshot is taken while a task has one call behind it and one running.
     let (client, gate) = (namespace.client("helper").await, Gate::new());
@@ -215,8 +298,9 @@ async fn a_restored_backup_neither_lowers_nor_doubles_totals_and_refills_no_cap(
         .provider
         .script([Reply::calls(&[("unknown", json!({}))]), Reply::held(&gate)]);
     let mut running = client.open("SendStreamingMessage", message("Hi")).await;
+    let running_id = running.next().await.unwrap()["task"]["id"].take();
     while running.next().await.unwrap()["artifactUpdate"].is_null() {}
-    copy(folder, backup.path().to_str().unwrap()).await;
+    copy_store(folder, backup.path().to_str().unwrap()).await;
     gate.cancel();
     running.rest().await;
     client.send("Hi").await;
@@ -226,13 +310,15 @@ async fn a_restored_backup_neither_lowers_nor_doubles_totals_and_refills_no_cap(
         .patch("agent/helper", json!({"spec": {"deployment": {"replicas": 0}}}))
         .await;
     namespace.until("pods", |pods| pods["items"][0].is_null()).await;
-    copy(backup.path().to_str().unwrap(), folder).await;
+    copy_store(backup.path().to_str().unwrap(), folder).await;
     namespace
         .patch("agent/helper", json!({"spec": {"deployment": null}}))
         .await;
     namespace.ready("helper").await;
     let client = namespace.client("helper").await;
     assert_eq!(client.task(&kept["id"]).await, kept);
+    // The task that was running needs no more tools, so it is finished a second time.
+    assert_eq!(state(&client.ended(&running_id).await), "COMPLETED");
     let last = client.send("Hi").await;
     let status = namespace
         .until("agent/helper", |it| {
@@ -240,15 +326,15 @@ async fn a_restored_backup_neither_lowers_nor_doubles_totals_and_refills_no_cap(
         })
         .await["status"]
         .take();
-    assert_eq!(namespace.provider.billed_tokens(), 550);
+    assert_eq!(namespace.provider.billed_tokens(), 660);
     let usage = &status["usage"];
     assert_eq!(
         [&usage["totalTokens"], &usage["thisMonth"]["totalTokens"]],
-        [550; 2]
+        [660; 2]
     );
-    assert_eq!(usage["cost"]["amount"], "0.55");
-    assert!(status["budget"]["perMonth"]["tokensLeft"].as_u64().unwrap() <= 100_000 - 550);
-    assert_eq!(namespace.recorded_tokens().await, 550);
+    assert_eq!(usage["cost"]["amount"], "0.66");
+    assert!(status["budget"]["perMonth"]["tokensLeft"].as_u64().unwrap() <= 100_000 - 660);
+    assert_eq!(namespace.recorded_tokens().await, 660);
     assert!(namespace.kubectl("get events").await.contains("StoreRolledBack"));
 }
 

@@ -137,6 +137,15 @@ async fn the_report_the_statuses_and_the_bill_agree_after_deleting_and_relabelli
             .await
             .contains("0.68 USD/month   0.66 USD (97%)")
     );
+    namespace
+        .kubectl("wait --for=condition=BudgetExhausted agent/one --timeout=150s")
+        .await;
+    assert!(
+        condition(&namespace.ready("one").await, "BudgetExhausted")["message"]
+            .as_str()
+            .unwrap()
+            .starts_with("Budget \"sre\": the month's cap")
+    );
     for reason in ["BudgetNearlySpent", "BudgetExhausted"] {
         let events = format!("events --field-selector reason={reason},involvedObject.kind=Budget");
         namespace

@@ -63,7 +63,7 @@ fn whole_listings(task: &Value, bytes: usize) -> usize {
 async fn a_task_with_18_mb_of_results_ends_in_128_mib_and_one_cut_at_its_end_stops_no_start() {
     let server = Mcp::on(NODE, &["list"]).await;
     let (namespace, client) = with_limit("long-task", "128Mi", &server).await;
-    read_listings(&namespace.provider, 30, 10, 59_000);
+    read_listings(&namespace.provider, "list", 30, 10, 59_000);
     let task = client.send("Hi").await;
     assert_eq!((state(&task), whole_listings(&task, 59_000)), ("COMPLETED", 300));
 
@@ -96,7 +96,7 @@ async fn a_task_with_18_mb_of_results_ends_in_128_mib_and_one_cut_at_its_end_sto
 async fn forty_tasks_of_twenty_rounds_are_all_whole_in_192_mib() {
     let server = Mcp::on(NODE, &["list"]).await;
     let (namespace, client) = with_limit("many-tasks", "192Mi", &server).await;
-    read_listings(&namespace.provider, 20, 1, 39_000);
+    read_listings(&namespace.provider, "list", 20, 1, 39_000);
     let run = async |_| {
         let task = client.send("Hi").await;
         assert_eq!((state(&task), whole_listings(&task, 39_000)), ("COMPLETED", 20));

@@ -16,6 +16,7 @@ mod platforms;
 mod solo;
 mod tasks;
 mod teams;
+mod trouble;
 
 /// Restarting the controller would disturb the tests that count its writes.
 static CONTROLLER: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());

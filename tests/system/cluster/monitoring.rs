@@ -153,11 +153,21 @@ async fn metrics_agree_with_status_and_every_alert_and_panel_finds_them() {
         first(query).await;
     }
 
+    for _ in 0..4 {
+        namespace.provider.script([Reply::refusal(401, json!("revoked"))]);
+        client.send("Hi").await;
+    }
+    first("cardinal_agent_running_tokens{agent_namespace='watched'} == 0").await;
     let rules: Value = serde_saphyr::from_str(&std::fs::read_to_string(ALERTS).unwrap()).unwrap();
     for rule in rules["groups"][0]["rules"].as_array().unwrap() {
-        match rule["expr"].as_str().unwrap().strip_prefix("absent") {
-            Some(present) => first(present).await,
-            None => is_alerting(rule["alert"].as_str().unwrap()).await,
+        let expression = rule["expr"].as_str().unwrap();
+        match (
+            expression.strip_prefix("absent"),
+            expression.strip_suffix(" == 1"),
+        ) {
+            (Some(present), _) => first(present).await,
+            (_, Some(gauge)) if gauge.contains("storage_low") => first(gauge).await,
+            _ => is_alerting(rule["alert"].as_str().unwrap()).await,
         };
     }
     for panel in serde_json::from_str::<Value>(DASHBOARD).unwrap()["panels"]

@@ -227,13 +227,14 @@ async fn an_adopted_volume_brings_its_tasks_books_and_pauses_once() {
     let (_process, client) = fleet.pod.serve().await;
     assert_eq!(client.task(&done["id"]).await, done);
     assert!(!fleet.pod.dir.path().join("data/cardinal.db").exists());
+    assert_eq!(state(&client.ended(&cut).await), "COMPLETED");
     client.send_with(follow_up(&done, "Fourth")).await;
     let asked = fleet.provider.last_request().body["messages"].take();
     assert_eq!(
         [1, 3, 5, 7].map(|index| &asked[index]["content"]),
         ["First", "Second", "Third", "Fourth"]
     );
-    assert_eq!(state(&client.ended(&cut).await), "FAILED");
+
     assert_eq!(
         state(&client.send_with(approve(&paused, true)).await),
         "COMPLETED"

@@ -5,10 +5,10 @@ use serde_json::json;
 
 use super::{Fleet, question};
 use crate::support::{
-    REASON, USAGE,
+    USAGE,
     client::{answer, approve, follow_up, last_update, message, state, streamed_text},
     eventually,
-    provider::{Gate, Reply},
+    provider::{Gate, Reply, Step, text},
     proxy::Relay,
 };
 
@@ -98,7 +98,7 @@ async fn a_days_cap_holds_for_fifty_tasks_at_once_on_three_replicas() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL; `make test` runs it"]
-async fn a_dead_or_cut_off_replicas_tasks_are_failed_with_their_usage_and_stay_so() {
+async fn a_dead_or_cut_off_replicas_tasks_go_on_elsewhere_and_it_cannot_write_to_them() {
     let fleet = Fleet::prepare(json!({}), &[]).await;
     let ((mut dying, doomed), (_alive, healthy)) = tokio::join!(fleet.pod.serve(), fleet.pod.serve());
     let relay = Relay::to(&fleet.database.address).await;
@@ -124,19 +124,20 @@ async fn a_dead_or_cut_off_replicas_tasks_are_failed_with_their_usage_and_stay_s
     dying.kill();
     // Its next transaction takes the lock, and never hears of it.
     relay.swallow_replies(true);
-    let mut failed = Vec::new();
+    let mut resumed = Vec::new();
     for (id, _) in &begun[..2] {
         let task = healthy.ended(id).await;
         let usage = &task["metadata"][USAGE];
         assert_eq!(
-            [
-                &task["metadata"][REASON],
+            (
+                state(&task),
+                answer(&task),
                 &usage["totalTokens"],
                 &usage["unreportedCalls"]
-            ],
-            [&json!("Interrupted"), &json!(110), &json!(1)]
+            ),
+            ("COMPLETED", "Hello, world.", &json!(220), &json!(1))
         );
-        failed.push(task);
+        resumed.push(task);
     }
     gate.cancel();
     relay.swallow_replies(false);
@@ -145,16 +146,16 @@ async fn a_dead_or_cut_off_replicas_tasks_are_failed_with_their_usage_and_stay_s
         "COMPLETED"
     );
     let (id, stream) = begun.pop().unwrap();
-    assert_eq!(state(last_update(&stream.rest().await)), "FAILED");
-    assert_eq!(isolated.task(&id).await, failed[1]);
+    stream.rest().await;
+    assert_eq!(isolated.task(&id).await, resumed[1]);
     let usage = isolated.usage().await;
     assert_eq!(
         [
             &usage["totalTokens"],
             &usage["unreportedCalls"],
-            &usage["tasks"]["failed"]
+            &usage["tasks"]["completed"]
         ],
-        [440, 2, 2]
+        [660, 2, 3]
     );
 }
 
@@ -189,5 +190,33 @@ async fn commits_whose_replies_are_lost_count_once_or_not_at_all() {
             &usage["tasks"]["completed"]
         ],
         [220, 0, 2]
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL; `make test` runs it"]
+async fn a_follower_keeps_its_stream_through_a_hand_over_and_is_told_to_drop_the_cut_text() {
+    let fleet = Fleet::prepare(json!({}), &[]).await;
+    let mut leaving = fleet.pod.spawn("0");
+    let first = fleet.pod.admin(&mut leaving).await;
+    let (_staying, second) = fleet.pod.serve().await;
+    let other_words = Reply::of([text("Good day."), Step::Stop("stop"), Step::Close]);
+    fleet.provider.script([Reply::held(&Gate::new()), other_words]);
+    let (id, _stream) = first.begin().await;
+    let mut followed = second.open("SubscribeToTask", json!({"id": id})).await;
+    while followed.next().await.unwrap()["artifactUpdate"].is_null() {}
+    assert_eq!(second.usage().await["running"]["tasks"], 1);
+    leaving.stop().await;
+
+    let rest = followed.rest().await;
+    assert_ne!(rest[0]["artifactUpdate"]["append"], true);
+    assert_eq!(
+        (&*streamed_text(&rest), state(last_update(&rest))),
+        ("Good day.", "COMPLETED")
+    );
+    let usage = second.usage().await;
+    assert_eq!(
+        (&usage["unreportedCalls"], usage.get("running")),
+        (&json!(1), None)
     );
 }

@@ -1,6 +1,6 @@
 //! One suite for both databases.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use cardinal::{
     a2a::{PushConfig, Task, TaskState, TaskStatus},
@@ -14,7 +14,7 @@ use cardinal::{
 use futures::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::support::{eventually, postgres::database, process::scratch_dir};
+use crate::support::{eventually, postgres::database, process::scratch_dir, proxy::Distance};
 
 /// Opens another handle on the same data.
 type Open<'a> = &'a dyn Fn() -> Store;
@@ -139,6 +139,8 @@ fn over(mut stored: StoredTask, calls: Vec<Call>, text: &str) -> Arc<Ending> {
         state: Outcome::Completed,
         total_tokens: 0,
         unreported_calls: None,
+        reason: None,
+        provider_status: None,
         ended_at,
     };
     Arc::new(Ending {
@@ -146,8 +148,9 @@ fn over(mut stored: StoredTask, calls: Vec<Call>, text: &str) -> Arc<Ending> {
         calls,
         has_open_call: false,
         end_state: EndState::Over {
-            transcript: said(text),
-            last_messages: None,
+            transcript: Transcript::of(said(text)),
+            results: LargeResults::default(),
+            has_checkpoint: true,
             summary,
         },
     })
@@ -242,7 +245,7 @@ async fn a_claim_is_refused_whole_if_it_repeats_or_intrudes(open: Open<'_>) {
     assert!(first.is_ok() && matches!(repeat, Err(StoreError::Repeated(id)) if id == "1"));
     assert!(matches!(intruder, Err(StoreError::ForeignConversation)));
     assert!(matches!(
-        store.conversation("bob", "talk").await,
+        store.conversation("bob", "talk", u64::MAX).await,
         Err(StoreError::ForeignConversation)
     ));
     assert_eq!(
@@ -257,6 +260,7 @@ async fn a_pause_is_taken_up_once_with_its_checkpoint(open: Open<'_>) {
     let checkpoint = |work: &str| Checkpoint {
         work: work.into(),
         messages: said(work),
+        results: LargeResults::default(),
     };
     store
         .advance(
@@ -322,15 +326,19 @@ async fn an_orphan_is_adopted_with_its_open_call(open: Open<'_>) {
         )
         .await
         .unwrap();
-    assert!(first.adopt_orphans().await.unwrap().is_empty());
+    assert!(first.adopt_orphans(|_| true).await.unwrap().task_ids.is_empty());
     drop(first);
     let second = open();
     assert!(matches!(
         second.end(over(working("1"), Vec::new(), "")).await,
         Err(StoreError::NotOwner)
     ));
-    let orphan = eventually("the orphan", async || second.adopt_orphans().await.unwrap().pop()).await;
-    let orphan = second.orphan(&orphan).await.unwrap().unwrap();
+    let orphan = eventually("the orphan", async || {
+        second.adopt_orphans(|_| true).await.unwrap().task_ids.pop()
+    })
+    .await;
+    let orphan = second.orphan(&orphan, Results::Whole).await.unwrap().unwrap();
+    assert_eq!(orphan.crashes, Some(1));
     second.end(over(orphan.stored, orphan.calls, "")).await.unwrap();
     let books = second.statement(None).await.unwrap();
     assert_eq!(
@@ -357,7 +365,10 @@ async fn tasks_are_listed_in_order_and_any_text_is_kept(open: Open<'_>) {
         .iter()
         .flat_map(|id| said(&format!("{id}{odd}")))
         .collect();
-    assert_eq!(store.conversation("ann", odd).await.unwrap(), turns);
+    assert_eq!(
+        store.conversation("ann", odd, u64::MAX).await.unwrap().messages,
+        turns
+    );
     assert!(store.task(odd, None).await.unwrap().is_none());
 
     let ids = async |filter: TaskFilter, cursor, limit| {
@@ -436,4 +447,86 @@ async fn expiry_spares_the_books_and_what_is_owed(open: Open<'_>) {
             && store.task("running", None).await.unwrap().is_some()
     );
     assert_eq!(store.statement(None).await.unwrap().totals.tasks.completed, 2);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL; `make test` runs it"]
+async fn a_plain_task_takes_four_round_trips_with_or_without_a_cap() {
+    let (database, _server) = database().await;
+    let distance = Distance::to(&database.address, Duration::from_millis(40));
+    let store = postgres(database.url("team").replace(&database.address, &distance.address));
+    store.renew_lease().await.unwrap();
+    let uncapped = ReservationRequest {
+        periods: PeriodCaps::default(),
+        ..reservation_request(0).unwrap()
+    };
+    for (id, request) in [("free", Some(uncapped)), ("capped", reservation_request(1000))] {
+        let before = distance.round_trips();
+        let step = Step {
+            reservation_request: request,
+            ..acquisition(working(id), Some(id))
+        };
+        let mut call = store.advance(step.into()).await.unwrap().unwrap().unwrap().call;
+        call.settle(Bill::Due(Reported::of(Tokens::of(100, 10, 0), true)), None);
+        store.end(over(working(id), vec![call], "Hi")).await.unwrap();
+        assert_eq!(distance.round_trips() - before, 4);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL; `make test` runs it"]
+async fn ten_replicas_that_race_for_a_cap_fill_it_exactly() {
+    let (database, _server) = database().await;
+    let distance = Distance::to(&database.address, Duration::from_millis(4));
+    let url = database.url("team").replace(&database.address, &distance.address);
+    let stores: Vec<_> = (0..10).map(|_| postgres(url.clone())).collect();
+    join_all(
+        stores
+            .iter()
+            .map(async |store| store.renew_lease().await.unwrap()),
+    )
+    .await;
+    // Each higher cap has room for seven more calls, and all ten ask at the same moment.
+    for round in 1..=15 {
+        let run = async |(replica, store): (usize, &Store)| {
+            let id = format!("{round}-{replica}");
+            let step = Step {
+                reservation_request: reservation_request(round * 7 * 120),
+                ..acquisition(working(&id), None)
+            };
+            let reservation = store.advance(step.into()).await.unwrap().unwrap();
+            let mut calls: Vec<_> = reservation.into_iter().map(|it| it.call).collect();
+            for call in &mut calls {
+                call.settle(Bill::Due(Reported::of(Tokens::of(100, 20, 0), true)), None);
+            }
+            let reserved = calls.len();
+            store.end(over(working(&id), calls, "")).await.unwrap();
+            reserved
+        };
+        assert_eq!(
+            join_all(stores.iter().enumerate().map(run))
+                .await
+                .iter()
+                .sum::<usize>(),
+            7,
+            "round {round}"
+        );
+    }
+    assert_eq!(
+        stores[0]
+            .tasks(TaskFilter::default(), None, 1)
+            .await
+            .unwrap()
+            .total,
+        150
+    );
+    let books = stores[1].statement(None).await.unwrap();
+    assert_eq!(
+        (
+            books.totals.usage.spend.tokens.total_tokens,
+            books.totals.tasks.completed
+        ),
+        (15 * 7 * 120, 150)
+    );
+    assert_eq!(today(&stores[2]).await.held.tokens, 0);
 }

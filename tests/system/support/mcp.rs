@@ -33,7 +33,7 @@ pub struct Books {
 }
 
 /// `echo` and most other tools repeat their arguments. `slow` waits for the gate, `huge` gives 2 MB,
-/// `vast` 15 MB, `dense` a million objects, `list` a listing, `vanish` runs and then gives a 404,
+/// `vast` 15 MB, `dense` a million objects, `list` and `pods` a listing, `vanish` runs and then gives a 404,
 /// `raw` repeats the request, `picture` gives content of several kinds, `deep` data that is 50 deep,
 /// `fail` reports an error that quotes the caller's token, and `crash` runs and then gives a 502.
 #[derive(Clone)]
@@ -136,6 +136,10 @@ async fn respond(State(server): State<Mcp>, headers: HeaderMap, body: String) ->
                 }
                 "read" => server.with(|books| books.readings.pop_front().unwrap()),
                 "list" => super::listings::listing(
+                    arguments["key"].as_str().unwrap(),
+                    arguments["bytes"].as_u64().unwrap() as usize,
+                ),
+                "pods" => super::listings::varied_listing(
                     arguments["key"].as_str().unwrap(),
                     arguments["bytes"].as_u64().unwrap() as usize,
                 ),

@@ -146,6 +146,12 @@ impl Process {
         signal(self.child.id(), "TERM");
     }
 
+    /// Asks it to stop, and waits until it has.
+    pub async fn stop(&mut self) {
+        self.terminate();
+        super::eventually("it to exit", async || self.child.try_wait().unwrap()).await;
+    }
+
     pub fn kill(&mut self) {
         let _ = self.child.kill();
         self.child.wait().unwrap();
@@ -228,6 +234,14 @@ impl Laptop {
         let tokens: i64 = self.database().query_one(select, [], |row| row.get(0)).unwrap();
         self.restart().await;
         tokens as u64
+    }
+
+    /// What its tasks and books take in the database. It restarts the process.
+    pub async fn stored_bytes(&mut self) -> u32 {
+        let select = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
+        let bytes = self.database().query_one(select, [], |row| row.get(0)).unwrap();
+        self.restart().await;
+        bytes
     }
 
     /// Restarts with some text of the manifests replaced.

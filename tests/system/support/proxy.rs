@@ -1,8 +1,12 @@
 //! Things that stand between two parties.
 
 use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
+    io::{Read, Write},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -208,4 +212,72 @@ impl Relay {
     pub fn cut(&self) {
         std::mem::take(&mut self.route.lock().unwrap().connections).cancel();
     }
+}
+
+/// A network with a given round trip, which counts how often its client waits for the server.
+pub struct Distance {
+    pub address: String,
+    round_trips: Arc<AtomicUsize>,
+}
+
+impl Distance {
+    /// It runs on threads, as tokio's timers are only good to a millisecond.
+    pub fn to(address: &str, round_trip: Duration) -> Self {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let distance = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            round_trips: Arc::default(),
+        };
+        let (target, round_trips) = (address.to_owned(), distance.round_trips.clone());
+        std::thread::spawn(move || {
+            for near in listener.incoming().flatten() {
+                let far = std::net::TcpStream::connect(&target).unwrap();
+                near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
+                let (from_client, to_server) = (near.try_clone().unwrap(), far.try_clone().unwrap());
+                let was_answered = Arc::new(AtomicBool::new(true));
+                let (answered, round_trips) = (was_answered.clone(), round_trips.clone());
+                let count = move || {
+                    round_trips.fetch_add(usize::from(was_answered.swap(false, SeqCst)), SeqCst);
+                };
+                delay(from_client, to_server, round_trip / 2, count, || {});
+                delay(
+                    far,
+                    near,
+                    round_trip / 2,
+                    || {},
+                    move || answered.store(true, SeqCst),
+                );
+            }
+        });
+        distance
+    }
+
+    pub fn round_trips(&self) -> usize {
+        self.round_trips.load(SeqCst)
+    }
+}
+
+fn delay(
+    mut from: std::net::TcpStream,
+    mut to: std::net::TcpStream,
+    time: Duration,
+    on_arrival: impl Fn() + Send + 'static,
+    on_delivery: impl Fn() + Send + 'static,
+) {
+    let (sender, in_flight) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; 65536];
+        while let Ok(length @ 1..) = from.read(&mut buffer) {
+            on_arrival();
+            let _ = sender.send((Instant::now() + time, buffer[..length].to_vec()));
+        }
+    });
+    std::thread::spawn(move || {
+        for (due, bytes) in in_flight {
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            on_delivery();
+            let _ = to.write_all(&bytes);
+        }
+        let _ = to.shutdown(std::net::Shutdown::Both);
+    });
 }

@@ -1,6 +1,7 @@
 //! A task in words.
 
 use jiff::Timestamp;
+use serde::Deserialize;
 
 use crate::{
     a2a::{Role, Task, budget, extensions, text_of},
@@ -9,6 +10,9 @@ use crate::{
 };
 
 pub const TITLES: [&str; 6] = ["ID", "STATE", "TOKENS", "COST", "AGE", "QUESTION"];
+/// Where `cardinal tasks show` puts the caller, in the task's metadata.
+pub const CALLER: &str = "cardinal.dev/caller";
+
 const QUESTION_CHARS_MAX: usize = 50;
 
 pub fn state(task: &Task) -> String {
@@ -28,9 +32,14 @@ pub fn tokens(spend: &Spend) -> String {
     )
 }
 
-/// Its tokens and cost include what it delegated.
+/// By a working task's own calls.
+fn spent_so_far(task: &Task) -> Option<Spend> {
+    Spend::deserialize(task.metadata.get(extensions::RUNNING)?).ok()
+}
+
+/// Once it has ended, its tokens and cost include what it delegated.
 pub fn in_brief(task: &Task) -> [String; 6] {
-    let spend = budget::read_report(&task.metadata).map(|report| report.spend);
+    let spend = spent_so_far(task).or_else(|| Some(budget::read_report(&task.metadata)?.spend));
     let question = task
         .history
         .first()
@@ -62,10 +71,24 @@ pub fn in_brief(task: &Task) -> [String; 6] {
 }
 
 pub fn in_full(task: &Task) -> String {
-    let spent = transcript::spent(&task.metadata).unwrap_or("not known until it ends or pauses".into());
+    let spent = match spent_so_far(task) {
+        Some(spend) => {
+            let cost = spend
+                .cost_text()
+                .map(|cost| format!(", {cost}"))
+                .unwrap_or_default();
+            format!(
+                "{} tokens{cost} so far, without what it has delegated",
+                tokens(&spend)
+            )
+        }
+        None => transcript::spent(&task.metadata).unwrap_or("not known until a call has ended".into()),
+    };
+    let caller = task.metadata.get(CALLER).and_then(|caller| caller.as_str());
     let mut lines = vec![
         format!("Task:          {}", task.id),
         format!("Conversation:  {}", task.context_id),
+        format!("Caller:        {}", caller.unwrap_or("not known")),
         format!(
             "State:         {}, since {:.0}",
             state(task),

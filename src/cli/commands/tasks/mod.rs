@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     a2a::{Task, TaskState},
+    bundle::TASK_CALLER_PATH,
     cli::{
         kube::{
             cluster::{ClusterArgs, Selection},
@@ -82,7 +83,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     };
     let connection = Connection::open(&one.agent, cluster, None).await?;
     let client = connection.client().await?;
-    let task = if let Action::Cancel(_) = action {
+    let mut task = if let Action::Cancel(_) = action {
         client.cancel(&one.id).await?
     } else {
         client.whole_task(&one.id).await?
@@ -103,7 +104,19 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
             (json!(tree), tree.drawing())
         }
         Action::Cancel(_) => (json!(task), format!("task {} canceled\n", task.id)),
-        _ => (json!(task), describe::in_full(&task)),
+        _ => {
+            let query = url::form_urlencoded::Serializer::new(String::new())
+                .append_pair("task", &task.id)
+                .finish();
+            // An agent of another make has no such path.
+            if let Ok(caller) = connection
+                .get::<String>(&format!("{TASK_CALLER_PATH}?{query}"))
+                .await
+            {
+                task.metadata.insert(describe::CALLER.into(), caller.into());
+            }
+            (json!(task), describe::in_full(&task))
+        }
     };
     match one.output {
         Some(format) => output::documents([&data], format),

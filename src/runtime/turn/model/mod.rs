@@ -92,6 +92,10 @@ impl ModelCaller {
                 self.index = index;
                 continue;
             }
+            // What a cut call has written is dropped, as the question is put again.
+            if response.result == Err(TurnOutcome::HandedOver) {
+                return Err(Halt::HandOver.into());
+            }
             return Ok(response.apply(&self.context, journal, &tools, &self.current()?.spec));
         }
     }
@@ -180,8 +184,7 @@ impl ModelCaller {
             // The failed call is stored first, or a crash during the wait would count it as unreported.
             meter.flush(journal).await?;
             tokio::select! {
-                outcome = context.interruption() => return Err(outcome.into()),
-                () = sleep(wait) => {}
+                outcome = context.interruption_of_wait() => return Err(outcome.into()), () = sleep(wait) => {}
             }
         }
     }
@@ -246,7 +249,8 @@ impl ModelCaller {
         }
         (response.tool_calls, response.replay) =
             call.take_reply(&input.request(journal.history(), max_tokens));
-        if result.is_err() && call.would_go_on() && stream.pending_halt() != Some(Halt::Shutdown) {
+        let is_leaving = matches!(stream.pending_halt(), Some(Halt::Shutdown | Halt::HandOver));
+        if result.is_err() && call.would_go_on() && !is_leaving {
             self.late_call = Some(call);
         } else {
             response.call = call.settle(context, meter, result.as_ref().ok());

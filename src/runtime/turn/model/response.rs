@@ -79,6 +79,9 @@ impl ModelResponse {
             Ok(Ok(Stop::OutputLimit)) => drop(self.tool_calls.pop()),
             _ => self.tool_calls.clear(),
         }
+        if let Ok(Err(failure)) = &self.result {
+            journal.state_mut().provider_status = failure.status;
+        }
         for raw in std::mem::take(&mut self.tool_calls) {
             let step = step_for(raw, journal, tools);
             journal.state_mut().round.push(step);
@@ -92,7 +95,7 @@ impl ModelResponse {
             context.stream().show(activity::calls(&calls));
             round
                 .results()
-                .for_each(|result| context.stream().show(activity::result(&result)));
+                .for_each(|result| context.stream().show(activity::result(&result, None)));
         }
         if !self.is_blank() || !calls.is_empty() {
             self.remember(calls, journal, model);

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -13,7 +14,7 @@ use crate::{
         hitl::{self, Request},
     },
     bundle::fingerprint,
-    conversation,
+    conversation::{self, ToolCall},
     runtime::{
         stream::{ANSWER_ARTIFACT, RESULT_ARTIFACT},
         turn::{
@@ -21,11 +22,14 @@ use crate::{
             history::History,
             journal::Journal,
             round::{ChildTask, Stage, ToolStep},
+            state::TurnState,
         },
     },
     store::StoredTask,
     tools::{Agent, Delegation, Delivery, Tool, Toolbox},
 };
+
+pub(super) const WITHDRAWN: &str = "it is no longer among this agent's tools";
 
 /// Where a child's turn has left the step.
 pub(super) enum ChildOutcome {
@@ -48,12 +52,7 @@ pub(super) fn brief(
 ) -> Result<(Arc<Delegation>, SendRequest), String> {
     let context_id = conversation_with(context, journal.history(), &agent);
     let state = journal.state_mut();
-    let origin = state.on_behalf_of.as_deref().unwrap_or(context.stream().caller());
-    let mut metadata = Metadata::from_iter([
-        (extensions::BUDGET.into(), grant.payload()),
-        (extensions::DEPTH.into(), (state.depth + 1).into()),
-        (extensions::ON_BEHALF_OF.into(), origin.into()),
-    ]);
+    let mut metadata = terms(context, state, grant);
     let mut message = Message {
         message_id: uuid::Uuid::now_v7().to_string(),
         role: Role::User,
@@ -73,14 +72,9 @@ pub(super) fn brief(
             child
         }
         (_, child) => {
-            let request = call
-                .arguments
-                .get("request")
-                .and_then(Value::as_str)
-                .filter(|text| !text.trim().is_empty());
-            message.parts.push(Part::text(
-                request.ok_or("`request` must say what to ask of the agent")?,
-            ));
+            message
+                .parts
+                .push(request_in(call).ok_or("`request` must say what to ask of the agent")?);
 
             child.insert(ChildTask {
                 context_id,
@@ -100,6 +94,50 @@ pub(super) fn brief(
             ..SendRequest::default()
         },
     ))
+}
+
+/// The delegation of a step that is running, and its first message as `brief` worded it.
+pub(super) fn recall(
+    context: &TurnContext,
+    state: &TurnState,
+    index: usize,
+    agent: Arc<Agent>,
+    deadline: Option<Timestamp>,
+) -> (Arc<Delegation>, SendRequest) {
+    let step = &state.round[index];
+    let child = step.child.clone().unwrap_or_default();
+    let grant = Budget {
+        cap: child.grant.unwrap_or_default(),
+        currency: child.currency.clone(),
+        deadline,
+    };
+    let message = Message {
+        message_id: child.message_id.clone(),
+        context_id: child.context_id.clone(),
+        role: Role::User,
+        parts: request_in(&step.call).into_iter().collect(),
+        ..Message::default()
+    };
+    let request = SendRequest {
+        message,
+        metadata: terms(context, state, &grant),
+        ..SendRequest::default()
+    };
+    (Arc::new(delegation(&child, agent)), request)
+}
+
+fn terms(context: &TurnContext, state: &TurnState, grant: &Budget) -> Metadata {
+    let origin = state.on_behalf_of.as_deref().unwrap_or(context.stream().caller());
+    Metadata::from_iter([
+        (extensions::BUDGET.into(), grant.payload()),
+        (extensions::DEPTH.into(), (state.depth + 1).into()),
+        (extensions::ON_BEHALF_OF.into(), origin.into()),
+    ])
+}
+
+fn request_in(call: &ToolCall) -> Option<Part> {
+    let request = call.arguments.get("request").and_then(Value::as_str)?;
+    (!request.trim().is_empty()).then(|| Part::text(request))
 }
 
 /// Books what the child incurred, and reads its ending.
@@ -137,7 +175,7 @@ pub(super) async fn cancel(step: &ToolStep, tools: &Toolbox, patience: Duration)
     let child = step.child.as_ref()?;
     Some(match tools.find(step.target.as_ref()?) {
         Some(Tool::Agent(agent)) => delegation(child, agent).cancel(patience).await,
-        _ => Delivery::Lost("it is no longer among this agent's tools".into()),
+        _ => Delivery::Lost(WITHDRAWN.into()),
     })
 }
 

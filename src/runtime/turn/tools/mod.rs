@@ -1,6 +1,7 @@
 //! Runs a round of tool calls in parallel, each at most once.
 
 mod delegation;
+mod record;
 
 use std::{borrow::Cow, pin::pin, sync::Arc, time::Duration};
 
@@ -13,28 +14,27 @@ use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use self::delegation::ChildOutcome;
+use self::{
+    delegation::ChildOutcome,
+    record::{CallRecord, Certainty},
+};
 use super::{
     activity, budget,
     context::TurnContext,
     journal::{Journal, TASK_BYTES},
     outcome::{Abort, TurnOutcome},
     round::{Stage, ToolRound, ToolStep},
-    trace::Span,
 };
 use crate::{
-    a2a::{
-        budget::Budget,
-        extensions::{DELEGATION, DelegationSummary},
-    },
+    a2a::{budget::Budget, extensions::DelegationSummary},
     conversation::{self, Message},
     memory::{MEMORY, SMALL_BYTES},
     metering::Meter,
     model::Model,
-    tools::{BILL_WAIT, Delegation, Delivery, Target, Tool, ToolOutput, ask},
+    tools::{Agent, BILL_WAIT, Delegation, Delivery, Server, Target, Tool, ToolError, ToolOutput, ask},
 };
 
-/// A child that runs longer than this has its task's id put on record, for recovery to cancel by.
+/// A child that runs longer than this has its task's id put on record, for another runtime to rejoin it by.
 const CHILD_RECORD_DELAY: Duration = Duration::from_millis(250);
 /// After a crash, the children's pods may be starting again too.
 const BILL_WAIT_AFTER_CRASH: Duration = Duration::from_secs(20);
@@ -42,12 +42,12 @@ const OUTCOME_UNKNOWN: &str =
     "the task was stopped while the tool ran; what it did is unknown, and it was not run again";
 
 enum Finished {
-    Tool(Result<ToolOutput, String>),
+    Tool(Result<ToolOutput, ToolError>),
     Child(Delivery),
 }
 
-/// Gives the step's position and span with its outcome.
-type Job = BoxFuture<'static, (usize, Span, Finished)>;
+/// Gives the step's position and record with its outcome.
+type Job = BoxFuture<'static, (usize, CallRecord, Finished)>;
 
 pub(super) struct ToolRunner<'a> {
     context: &'a TurnContext,
@@ -77,6 +77,13 @@ impl<'a> ToolRunner<'a> {
 
     /// Gives a pause if some call needs the caller. Otherwise every call's result is now in the history.
     pub async fn run_round(&mut self, model: &Model) -> Result<Option<TurnOutcome>, Abort> {
+        if self.journal.awaits_clearance() {
+            // A process that has just started has yet to hear from its tool servers.
+            self.context.latest_config().tools.tool_set().await;
+            if self.may_start_anything() {
+                self.journal.await_clearance(self.meter).await?;
+            }
+        }
         self.make_room_for_results().await?;
         let before = self.round().clone();
         self.prepare(model);
@@ -129,6 +136,15 @@ impl<'a> ToolRunner<'a> {
 
     fn round(&self) -> &ToolRound {
         &self.journal.state().round
+    }
+
+    /// A child whose task is unknown may be sent its message again, and a pause leads to a tool once it is answered.
+    fn may_start_anything(&self) -> bool {
+        self.round().steps().iter().any(|step| match &step.child {
+            _ if step.is_done() => false,
+            Some(child) if child.task_id.is_none() => true,
+            _ => step.stage != Stage::Running,
+        })
     }
 
     /// Before any tool runs, as a result cannot be had a second time.
@@ -186,88 +202,168 @@ impl<'a> ToolRunner<'a> {
                 Err(why) => Stage::error(why),
             },
             (Stage::New | Stage::Approved { .. }, Some(Tool::Mcp { server, tool, .. })) => {
-                let call = step.call.clone();
-                let stop = self.stop.clone();
-                let log = self.log_of(step);
-                let span = self.context.trace().begin_tool(&step.call.name);
-                let call = async move {
-                    if stop.is_cancelled() {
-                        return Err("the tool did not run, as the task was stopped".into());
-                    }
-                    log();
-                    let outcome = stop.run_until_cancelled(server.call(tool, call)).await;
-                    outcome.unwrap_or_else(|| Err(OUTCOME_UNKNOWN.into()))
-                };
-                self.jobs.push(
-                    call.map(move |outcome| (index, span, Finished::Tool(outcome)))
-                        .boxed(),
-                );
+                self.start_tool(index, server, tool);
                 Stage::Running
             }
             (Stage::New | Stage::ChildAnswered { .. }, Some(Tool::Agent(agent))) => {
-                let stop = self.stop.clone();
-                let log = self.log_of(step);
-                let (delegation, mut request) =
-                    match delegation::brief(self.context, self.journal, index, agent, grant) {
-                        Ok(briefing) => briefing,
-                        Err(why) => return Some(Stage::error(why)),
-                    };
-                let span = self.context.trace().begin_tool(&self.round()[index].call.name);
-                request.trace_parent = span.trace_parent();
-                self.unnamed.push((index, delegation.clone()));
-                let job = async move {
-                    log();
-                    (index, span, Finished::Child(delegation.run(request, &stop).await))
-                };
-                self.jobs.push(job.boxed());
-                Stage::Running
+                match self.start_child(index, agent, grant) {
+                    Ok(()) => Stage::Running,
+                    Err(why) => Stage::error(why),
+                }
+            }
+            (Stage::Running, Some(Tool::Agent(agent))) => {
+                self.rejoin_child(index, agent, grant);
+                return None;
+            }
+            (Stage::Running, _) if step.child.is_some() => {
+                self.child_outcome(index, Delivery::Lost(delegation::WITHDRAWN.into()))
+            }
+            (Stage::Running, _) => {
+                let record = CallRecord::begin(self.context, step);
+                record.end(self.context, step, Certainty::Unknown);
+                Stage::error(OUTCOME_UNKNOWN)
             }
             _ => return None,
         })
     }
 
-    /// Runs the jobs to their ends, which an interruption hastens.
+    fn start_tool(&mut self, index: usize, server: Arc<Server>, tool: String) {
+        let step = &self.round()[index];
+        let call = step.call.clone();
+        let stop = self.stop.clone();
+        let log = record::start_log(self.context, self.journal.state(), step);
+        let record = CallRecord::begin(self.context, step);
+        let call = async move {
+            if stop.is_cancelled() {
+                return Err(ToolError::Failed(
+                    "the tool did not run, as the task was stopped".into(),
+                ));
+            }
+            log();
+            let outcome = stop.run_until_cancelled(server.call(tool, call)).await;
+            outcome.unwrap_or_else(|| Err(ToolError::Unknown(OUTCOME_UNKNOWN.into())))
+        };
+        self.jobs.push(
+            call.map(move |outcome| (index, record, Finished::Tool(outcome)))
+                .boxed(),
+        );
+    }
+
+    fn start_child(&mut self, index: usize, agent: Arc<Agent>, grant: &Budget) -> Result<(), String> {
+        let stop = self.stop.clone();
+        let log = record::start_log(self.context, self.journal.state(), &self.round()[index]);
+        let (delegation, mut request) = delegation::brief(self.context, self.journal, index, agent, grant)?;
+        let record = CallRecord::begin(self.context, &self.round()[index]);
+        request.trace_parent = record.trace_parent();
+        self.unnamed.push((index, delegation.clone()));
+        let job = async move {
+            log();
+            (
+                index,
+                record,
+                Finished::Child(delegation.run(request, &stop).await),
+            )
+        };
+        self.jobs.push(job.boxed());
+        Ok(())
+    }
+
+    /// For a child that another runtime started. It keeps its grant, and takes only the deadline from `grant`.
+    fn rejoin_child(&mut self, index: usize, agent: Arc<Agent>, grant: &Budget) {
+        let stop = self.stop.clone();
+        let (delegation, mut request) =
+            delegation::recall(self.context, self.journal.state(), index, agent, grant.deadline);
+        let record = CallRecord::begin(self.context, &self.round()[index]);
+        request.trace_parent = record.trace_parent();
+        self.unnamed.push((index, delegation.clone()));
+        self.jobs.push(
+            async move {
+                (
+                    index,
+                    record,
+                    Finished::Child(delegation.resume(request, &stop).await),
+                )
+            }
+            .boxed(),
+        );
+    }
+
+    /// Runs the jobs to their ends, which an interruption hastens. Handing over leaves them to the next runtime.
     async fn drive(&mut self) -> Result<(), Abort> {
-        let mut interruption = pin!(self.context.interruption());
-        let mut record = pin!(sleep(CHILD_RECORD_DELAY));
+        let context = self.context;
+        let mut interruption = pin!(context.interruption());
+        let mut naming = pin!(sleep(CHILD_RECORD_DELAY));
         let mut abort = None;
-        loop {
+        while !self.jobs.is_empty() {
+            let mut has_news = false;
             tokio::select! {
                 biased;
-                outcome = &mut interruption, if abort.is_none() => {
-                    abort = Some(outcome.into());
-                    self.stop.cancel();
-                }
-                finished = self.jobs.next() => {
-                    let Some((index, span, finished)) = finished else { break };
-                    self.finish(index, finished);
-                    span.end_tool(&self.round()[index]);
-                }
-                () = &mut record, if !self.unnamed.is_empty() && abort.is_none() => {
-                    record.set(sleep(CHILD_RECORD_DELAY));
-                    if self.note_task_ids() && let Err(failed) = self.meter.flush(self.journal).await {
-                        abort = Some(failed);
-                        self.stop.cancel();
+                outcome = &mut interruption, if abort.is_none() => abort = Some(outcome.into()),
+                Some(finished) = self.jobs.next() => {
+                    self.finish(finished);
+                    while let Some(Some(finished)) = self.jobs.next().now_or_never() {
+                        self.finish(finished);
                     }
+                    // The last result goes with the next call's commit.
+                    has_news = !self.jobs.is_empty();
+                }
+                () = context.services().running.handing_over(), if abort.is_none() && self.can_be_rejoined() => {
+                    abort = Some(TurnOutcome::HandedOver.into());
+                }
+                () = &mut naming, if !self.unnamed.is_empty() && abort.is_none() => {
+                    naming.set(sleep(CHILD_RECORD_DELAY));
+                    has_news = self.note_task_ids();
                 }
             }
+            if has_news && abort.is_none() {
+                abort = self.meter.flush(self.journal).await.err();
+            }
+            match abort {
+                Some(Abort::Ends(TurnOutcome::HandedOver)) => break,
+                Some(_) => self.stop.cancel(),
+                None => {}
+            }
         }
+        self.note_task_ids();
         abort.map_or(Ok(()), Err)
     }
 
-    fn finish(&mut self, index: usize, finished: Finished) {
+    /// Whether all that runs is children, which another runtime could find.
+    fn can_be_rejoined(&self) -> bool {
+        let mut running = self
+            .round()
+            .steps()
+            .iter()
+            .filter(|step| step.stage == Stage::Running);
+        running.all(|step| step.child.is_some())
+            && self
+                .unnamed
+                .iter()
+                .all(|(_, delegation)| delegation.may_send_again())
+    }
+
+    fn finish(&mut self, (index, record, finished): (usize, CallRecord, Finished)) {
         self.note_task_ids();
         self.unnamed.retain(|(running, _)| *running != index);
+        let certainty = match finished {
+            Finished::Tool(Err(ToolError::Unknown(_))) | Finished::Child(Delivery::Lost(_)) => {
+                Certainty::Unknown
+            }
+            _ => Certainty::Known,
+        };
         let stage = match finished {
             Finished::Tool(Ok(ToolOutput { text, images })) => Stage::Done {
                 text: text.into(),
                 images: images.into(),
                 is_error: false,
             },
-            Finished::Tool(Err(text)) => Stage::error(self.capped(&text)),
+            Finished::Tool(Err(ToolError::Failed(text) | ToolError::Unknown(text))) => {
+                Stage::error(self.capped(&text))
+            }
             Finished::Child(delivery) => self.child_outcome(index, delivery),
         };
         self.set_stage(index, stage);
+        record.end(self.context, &self.round()[index], certainty);
     }
 
     fn child_outcome(&mut self, index: usize, delivery: Delivery) -> Stage {
@@ -313,7 +409,7 @@ impl<'a> ToolRunner<'a> {
         let step = &mut self.journal.state_mut().round[index];
         step.stage = stage;
         let Some(result) = step.result() else { return };
-        let mut parts = activity::result(&result);
+        let mut summary = None;
         if let (Some(child), Some(Target::Agent { name, .. })) = (&step.child, &step.target) {
             let delegate = self
                 .context
@@ -322,15 +418,20 @@ impl<'a> ToolRunner<'a> {
                 .delegates
                 .iter()
                 .find(|it| it.name == *name);
-            let summary = DelegationSummary {
+            summary = Some(DelegationSummary {
                 agent: name.clone(),
                 namespace: delegate.and_then(|it| it.namespace.clone()),
                 task_id: child.task_id.clone(),
                 incurred: child.incurred.spend.clone(),
-            };
-            parts[0].metadata.insert(DELEGATION.into(), json!(summary));
+            });
         }
-        self.context.stream().show(parts);
+        self.context
+            .stream()
+            .show(activity::result(&result, summary.as_ref()));
+        self.journal
+            .state_mut()
+            .delegations
+            .extend(summary.map(|summary| (result.call_id, summary)));
     }
 
     /// Every call gets a result, so that the history is valid however the round went.
@@ -358,22 +459,5 @@ impl<'a> ToolRunner<'a> {
 
     fn capped<'b>(&self, text: &'b str) -> Cow<'b, str> {
         conversation::truncate(text, self.result_bytes_max(), u64::MAX)
-    }
-
-    /// Says who caused and who approved a call. Arguments stay out, as they may be confidential.
-    fn log_of(&self, step: &ToolStep) -> impl FnOnce() + use<> {
-        let task = self.context.task_id().to_owned();
-        let caller = self.context.stream().caller().to_owned();
-        let on_behalf_of = self.journal.state().on_behalf_of.clone();
-        let (tool, source) = match step.target.clone() {
-            Some(Target::Mcp { server, tool, .. }) => (tool, server),
-            _ => (step.call.name.clone(), "agent".into()),
-        };
-        let approved_by = if let Stage::Approved { by } = &step.stage {
-            Some(by.clone())
-        } else {
-            None
-        };
-        move || tracing::info!(task, tool, source, caller, on_behalf_of, approved_by, "tool call")
     }
 }

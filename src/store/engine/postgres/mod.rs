@@ -6,7 +6,7 @@ mod url;
 
 use std::{borrow::Cow, cell::Cell, pin::pin, time::Duration};
 
-use futures::{FutureExt, TryStreamExt};
+use futures::{FutureExt, TryStreamExt, future::join_all};
 use tokio::time::{Instant, timeout_at};
 use tokio_postgres::{
     Client,
@@ -28,7 +28,9 @@ const SILENCE_MAX: Duration = Duration::from_secs(8);
 /// No statement is prepared by name, as a pooler may run each transaction on another connection.
 pub struct Postgres {
     client: Client,
-    begin: String,
+    settings: String,
+    /// What goes with the commit.
+    deferred: Cell<Vec<(&'static str, Vec<Param<'static>>)>>,
 
     answered_at: Cell<Instant>,
     has_lapsed: Cell<bool>,
@@ -40,9 +42,8 @@ impl Postgres {
     fn new(client: Client, connection: AbortOnDropHandle<()>, schema: &str) -> Self {
         // Each setting is the transaction's own, so that no pooler can hand it to another client. The
         // timeouts free the lock of a replica that is cut off, and a commit waits for its fsync.
-        let begin = format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED;
-             SELECT set_config('search_path', '{schema}, pg_temp', true),
+        let settings = format!(
+"SELECT set_config('search_path', '{schema}, pg_temp', true),
                  set_config('idle_in_transaction_session_timeout', '5s', true),
                  set_config('tcp_keepalives_idle', '2', true),
                  set_config('tcp_user_timeout', '5000', true),
@@ -52,7 +53,8 @@ impl Postgres {
         let has_lapsed = Cell::new(false);
         Self {
             client,
-            begin,
+            settings,
+            deferred: Cell::default(),
 
             answered_at,
             has_lapsed,
@@ -64,8 +66,35 @@ impl Postgres {
         self.has_lapsed.get() || self.client.is_closed()
     }
 
-    pub async fn begin(&self) -> Result<()> {
-        self.script(&self.begin).await
+    /// Statements go out in the order in which they are first polled, so none need wait for this.
+    pub async fn begin(&self, isolation: &str, first_statement: &str) -> Result<()> {
+        let settings = &self.settings;
+        self.script(&format!(
+            "BEGIN ISOLATION LEVEL {isolation}; {settings}; {first_statement}"
+        ))
+        .await
+    }
+
+    pub fn defer(&self, sql: &'static str, params: Vec<Param<'static>>) {
+        let mut deferred = self.deferred.take();
+        deferred.push((sql, params));
+        self.deferred.set(deferred);
+    }
+
+    /// One round trip. After a statement that fails, the server takes `COMMIT` as a rollback.
+    pub async fn commit(&self) -> Result<()> {
+        self.defer("COMMIT", Vec::new());
+        let deferred = self.deferred.take();
+        let statements = deferred.iter().map(|(sql, params)| self.execute(sql, params));
+        join_all(statements)
+            .await
+            .into_iter()
+            .try_for_each(|outcome| outcome.map(drop))
+    }
+
+    pub async fn roll_back(&self) -> Result<()> {
+        self.deferred.take();
+        self.script("ROLLBACK").await
     }
 
     pub async fn script(&self, sql: &str) -> Result<()> {
@@ -147,13 +176,14 @@ fn describe(error: &tokio_postgres::Error) -> String {
 
 /// PostgreSQL's text cannot hold NUL. JSON escapes it, so this touches only ids.
 fn value<'a>(param: &'a Param) -> (Box<dyn ToSql + Sync + Send + 'a>, Type) {
-    let kind = if matches!(param, Param::Text(_)) {
-        Type::TEXT
-    } else {
-        Type::INT8
+    let kind = match param {
+        Param::Integer(_) => Type::INT8,
+        Param::Text(_) => Type::TEXT,
+        Param::Bytes(_) => Type::BYTEA,
     };
     let value: Box<dyn ToSql + Sync + Send> = match param {
         Param::Integer(number) => Box::new(*number),
+        Param::Bytes(bytes) => Box::new(bytes.as_slice()),
         Param::Text(Some(text)) if text.contains('\0') => {
             Box::new(Cow::<str>::from(text.replace('\0', "\u{fffd}")))
         }
@@ -166,6 +196,7 @@ fn row_of(row: &tokio_postgres::Row) -> std::result::Result<Row, tokio_postgres:
     let cell = |(index, column): (usize, &tokio_postgres::Column)| {
         let cell = match *column.type_() {
             Type::INT8 => row.try_get::<_, Option<_>>(index)?.map(values::Cell::Integer),
+            Type::BYTEA => row.try_get::<_, Option<_>>(index)?.map(values::Cell::Bytes),
             _ => row.try_get::<_, Option<_>>(index)?.map(values::Cell::Text),
         };
         Ok(cell.unwrap_or(values::Cell::Null))

@@ -5,7 +5,7 @@ use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 use fastrand::Rng;
 use futures::{FutureExt, future::LocalBoxFuture};
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{
     sync::{Mutex, MutexGuard},
     time::sleep,
@@ -35,12 +35,14 @@ pub enum Fault {
     ProviderOutage,
     ClockAhead,
     ClockBehind,
+    Rollout,
+    DrainNode,
 }
 
 use Fault::*;
 
 /// The first faults are one of each, and later ones are drawn by these weights.
-const KINDS: [(Fault, usize); 12] = [
+const KINDS: [(Fault, usize); 14] = [
     (KillRuntime, 6),
     (CutDatabaseConnections, 3),
     (DeletePod, 3),
@@ -53,6 +55,8 @@ const KINDS: [(Fault, usize); 12] = [
     (ProviderOutage, 2),
     (ClockAhead, 2),
     (ClockBehind, 2),
+    (Rollout, 3),
+    (DrainNode, 2),
 ];
 
 pub struct Faults<'a> {
@@ -128,6 +132,27 @@ impl<'a> Faults<'a> {
             .collect()
     }
 
+    /// When a pod may have died with no drain, or have been taken for dead.
+    pub fn crashes(&self) -> Vec<(Timestamp, Timestamp)> {
+        let felt_for = |fault| match fault {
+            KillRuntime => Some(0),
+            ForceDeletePod | ClockAhead | ClockBehind => Some(4),
+            _ => None,
+        };
+        let struck = self.struck.borrow();
+        let instant = struck
+            .iter()
+            .filter_map(|(fault, at)| Some((*at, *at + Duration::from_secs(felt_for(*fault)?))));
+        instant
+            .chain(
+                self.isolations
+                    .borrow()
+                    .iter()
+                    .map(|(from, length)| (*from, *from + *length * 2)),
+            )
+            .collect()
+    }
+
     /// Returns once the fault has struck, with what mends it.
     pub async fn strike(&self, number: u64) -> LocalBoxFuture<'_, ()> {
         let weighted: Vec<_> = KINDS
@@ -168,6 +193,51 @@ impl<'a> Faults<'a> {
                     .await
                     .status
                     .success()
+            }
+            Rollout => {
+                let pod = self.victim().await?;
+                let agent = format!(
+                    "agent/{}",
+                    pod["metadata"]["labels"]["cardinal.dev/agent"].as_str()?
+                );
+                let patch =
+                    json!({"spec": {"deployment": {"labels": {"rollout": number.to_string()}}}}).to_string();
+                self.namespace
+                    .try_kubectl(&["patch", &agent, "--type=merge", "-p", &patch], "")
+                    .await
+                    .status
+                    .success()
+            }
+            // The cluster has one node, so only one pod is taken off it.
+            DrainNode => {
+                let pod = self.victim().await?;
+                let label = format!("drain={number}");
+                let labelled = self
+                    .namespace
+                    .try_kubectl(&["label", "pod", pod["metadata"]["name"].as_str()?, &label], "")
+                    .await;
+                labelled.status.success().then_some(())?;
+                let drain = async move {
+                    let args = [
+                        "drain",
+                        "node",
+                        "--pod-selector",
+                        &label,
+                        "--delete-emptydir-data",
+                        "--timeout=8s",
+                    ];
+                    self.namespace.try_kubectl(&args, "").await;
+                    let uncordon = async || {
+                        self.namespace
+                            .try_kubectl(&["uncordon", "node"], "")
+                            .await
+                            .status
+                            .success()
+                            .then_some(())
+                    };
+                    eventually("the node", uncordon).await;
+                };
+                return Some(drain.boxed_local());
             }
             CutDatabaseConnections | CutProviderConnections => {
                 if fault == CutDatabaseConnections {

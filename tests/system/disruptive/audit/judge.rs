@@ -19,12 +19,14 @@ pub struct Ending {
     state: String,
     at: Timestamp,
     is_interrupted: bool,
+    /// What its ending says.
+    why: String,
     input: u64,
     output: u64,
     unreported: u64,
     /// What budgets were charged, for its children too.
     charged: u64,
-    has_children: bool,
+    children: u64,
     is_out_of_time: bool,
 }
 
@@ -39,7 +41,11 @@ impl Ending {
         let reported = incurred("/tokens/input").unwrap_or(0) + incurred("/tokens/output").unwrap_or(0);
         Self {
             charged: incurred("/charged/tokens").unwrap_or(reported),
-            has_children: incurred("/delegations") > Some(0),
+            children: incurred("/delegations").unwrap_or(0),
+            why: task["status"]["message"]["parts"][0]["text"]
+                .as_str()
+                .unwrap_or_default()
+                .into(),
             is_out_of_time: task["metadata"][REASON] == "BudgetExceeded",
             id: task["id"].as_str().unwrap().into(),
             state: state(task).into(),
@@ -80,6 +86,7 @@ pub struct Evidence {
     pub acknowledged: Vec<Ending>,
     pub tool_runs: Vec<String>,
     pub broken_connections: Vec<(Timestamp, Timestamp)>,
+    pub crashes: Vec<(Timestamp, Timestamp)>,
 }
 
 #[derive(Default)]
@@ -120,12 +127,17 @@ impl Evidence {
         for books in &self.agents {
             for task in &books.tasks {
                 let billed = self.billed.remove(&task.id).unwrap_or_default();
-                let cuts = self
-                    .broken_connections
-                    .iter()
-                    .filter(|at| task.lived_through(**at, &billed))
-                    .count();
-                verdict.match_calls(task, &billed, cuts as u64);
+                let met = |faults: &[(Timestamp, Timestamp)]| {
+                    faults
+                        .iter()
+                        .filter(|at| task.lived_through(**at, &billed))
+                        .count() as u64
+                };
+                let crashes = met(&self.crashes);
+                if task.is_interrupted && !(crashes >= 3 && task.why.contains("3 crashes")) {
+                    verdict.findings.push(format!("a pod's stopping failed {task:?}"));
+                }
+                verdict.match_calls(task, &billed, met(&self.broken_connections) + crashes);
             }
             verdict.match_totals(books);
         }
@@ -134,6 +146,21 @@ impl Evidence {
                 .keys()
                 .map(|id| format!("task {id} was billed, and no store has it")),
         );
+        let (children, parents): (Vec<_>, Vec<_>) = self
+            .agents
+            .iter()
+            .partition(|books| books.agent.starts_with("child"));
+        let begun: usize = children.iter().map(|books| books.tasks.len()).sum();
+        let accounted_for: u64 = parents
+            .iter()
+            .flat_map(|books| &books.tasks)
+            .map(|task| task.children)
+            .sum();
+        if begun as u64 > accounted_for {
+            verdict.findings.push(format!(
+                "{begun} children were started, and their parents know of {accounted_for}"
+            ));
+        }
         let mut runs = HashSet::new();
         let repeats = self.tool_runs.iter().filter(|run| !runs.insert(*run));
         verdict
@@ -144,17 +171,17 @@ impl Evidence {
 }
 
 impl Verdict {
-    fn match_calls(&mut self, task: &Ending, billed: &[Billed], broken_connections: u64) {
-        // A stop cuts only the task's last call, perhaps before the provider has seen it.
+    fn match_calls(&mut self, task: &Ending, billed: &[Billed], cuts: u64) {
+        // A cancel or a deadline cuts only the task's last call, perhaps before the provider has seen it.
         let was_stopped = task.is_interrupted || task.is_out_of_time || task.state == "CANCELED";
         let (broken, mut whole): (Vec<Billed>, Vec<_>) = billed.iter().partition(|call| call.was_broken);
         whole.sort_by_key(|call| call.number);
         let counted = (task.input, task.output);
         let but_last = whole.split_last().filter(|_| was_stopped).map(|(_, rest)| rest);
-        let missing = fewest_missing(&whole, counted, broken_connections)
-            .or_else(|| Some(1 + fewest_missing(but_last?, counted, broken_connections)?))
+        let missing = fewest_missing(&whole, counted, cuts)
+            .or_else(|| Some(1 + fewest_missing(but_last?, counted, cuts)?))
             .map(|missing| missing + broken.len() as u64);
-        let most = broken.len() as u64 + u64::from(was_stopped) + broken_connections;
+        let most = broken.len() as u64 + u64::from(was_stopped) + cuts;
         if !missing.is_some_and(|missing| (missing..=most).contains(&task.unreported))
             || task.state == "WORKING"
         {
@@ -166,7 +193,7 @@ impl Verdict {
             self.findings
                 .push(format!("{task:?} was charged less than its bill: {billed:?}"));
         }
-        if !task.has_children {
+        if task.children == 0 {
             self.billed_for_cuts += tokens.saturating_sub(task.input + task.output);
             self.charged_for_cuts += task.charged.saturating_sub(task.input + task.output);
         }
@@ -242,7 +269,7 @@ impl fmt::Display for Verdict {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             out,
-            "{} tasks, children included, of which {} were interrupted and {} read 20 listings; {} tool runs",
+            "{} tasks, children included, of which {} failed at their third crash and {} read 20 listings; {} tool runs",
             self.tasks, self.interrupted, self.large, self.tool_runs
         )?;
         writeln!(

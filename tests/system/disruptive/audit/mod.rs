@@ -103,7 +103,7 @@ impl Watch {
 async fn the_books_balance_through_faults_and_the_audit_catches_what_is_planted() {
     let (tasks, fault_count, seed) = (
         setting("AUDIT_TASKS", 1500),
-        setting("AUDIT_FAULTS", 12),
+        setting("AUDIT_FAULTS", 14),
         setting("AUDIT_SEED", 1),
     );
     let (namespace, database, tools) = (
@@ -192,6 +192,7 @@ async fn the_books_balance_through_faults_and_the_audit_catches_what_is_planted(
                 .collect()
         }),
         broken_connections: faults.broken_connections(),
+        crashes: faults.crashes(),
     };
 
     callers.run(0..QUIET_TASKS, false, |_| true).await;

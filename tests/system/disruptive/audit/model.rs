@@ -80,7 +80,7 @@ impl Bill {
                 return Reply::refusal([429, 503][usize::from(mishap)], json!("busy"));
             }
             let request: Value = serde_json::from_slice(body).unwrap();
-            let mut steps = reply(&request, &format!("{task}/{number}"));
+            let mut steps = reply(&request, task);
             let was_broken = mishap < 4;
             if was_broken {
                 steps.truncate(usize::from(mishap - 2));
@@ -115,8 +115,8 @@ impl Bill {
     }
 }
 
-/// The question is a seed, and the system message names the child. `key` is the call's alone.
-fn reply(request: &Value, key: &str) -> Vec<Step> {
+/// The question is a seed, and the system message names the child. A call that is asked again names the same tool run.
+fn reply(request: &Value, task: &str) -> Vec<Step> {
     let messages = request["messages"].as_array().unwrap();
     let asked = messages
         .iter()
@@ -127,6 +127,7 @@ fn reply(request: &Value, key: &str) -> Vec<Step> {
         .filter(|message| message["role"] == "assistant")
         .count();
     let seed: u64 = messages[asked]["content"].as_str().unwrap().parse().unwrap();
+    let key = format!("{task}/{round}");
     let mut rng = Rng::with_seed(seed * 3 + round as u64);
     let child = messages[0]["content"].as_str().filter(|child| *child != "-");
     let mut steps = vec![text("Well."), Step::Sleep(Duration::from_millis(rng.u64(..40)))];

@@ -1,0 +1,74 @@
+//! An answer on its way to standard output.
+
+use std::io::{IsTerminal, Write};
+
+use super::printable;
+use crate::a2a::{self, Part};
+
+/// Standard output, which always ends with a whole line.
+#[derive(Default)]
+pub struct Answer {
+    /// The answer so far, as the agent wrote it.
+    shown: String,
+    is_mid_line: bool,
+}
+
+impl Answer {
+    pub fn append(&mut self, parts: &[Part]) -> std::io::Result<()> {
+        self.show(&a2a::text_of(parts, ""))
+    }
+
+    /// Takes this as shown.
+    pub fn skip(&mut self, text: &str) {
+        self.shown.push_str(text);
+    }
+
+    /// Shows what is new in the whole answer so far. After a cut call it is shorter, and its place is written again.
+    pub fn catch_up(&mut self, whole: &str) -> std::io::Result<()> {
+        if !whole.starts_with(&self.shown) {
+            self.end_line();
+            eprintln!("[the last of that text was cut off, and is written again]");
+            let same = whole
+                .char_indices()
+                .zip(self.shown.chars())
+                .take_while(|((_, one), other)| one == other);
+            self.shown.truncate(
+                same.last()
+                    .map_or(0, |((index, last), _)| index + last.len_utf8()),
+            );
+        }
+        self.show(&whole[self.shown.len()..])
+    }
+
+    fn show(&mut self, text: &str) -> std::io::Result<()> {
+        self.shown.push_str(text);
+        // The break before a new model call's text is not needed at the start of a line.
+        let text = text
+            .strip_prefix("\n\n")
+            .filter(|rest| !self.is_mid_line && !rest.is_empty())
+            .unwrap_or(text);
+        self.is_mid_line = text.chars().last().map_or(self.is_mid_line, |last| last != '\n');
+        let mut output = std::io::stdout();
+        output.write_all(
+            if output.is_terminal() {
+                printable(text)
+            } else {
+                text.into()
+            }
+            .as_bytes(),
+        )?;
+        output.flush()
+    }
+
+    pub fn end_line(&mut self) {
+        if std::mem::take(&mut self.is_mid_line) {
+            let _ = writeln!(std::io::stdout());
+        }
+    }
+}
+
+impl Drop for Answer {
+    fn drop(&mut self) {
+        self.end_line();
+    }
+}
