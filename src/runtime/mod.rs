@@ -44,6 +44,8 @@ const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Runtime {
     services: Arc<Services>,
     tasks: TaskService,
+/// Of its own store. A later bundle may describe the next pod's.
+is_ephemeral: bool,
 }
 
 impl Runtime {
@@ -56,8 +58,7 @@ impl Runtime {
         tokio::spawn(announce_news(Arc::downgrade(&services)));
         Arc::new(Self {
             tasks: TaskService::start(services.clone()).await,
-            services,
-        })
+            is_ephemeral: services.config().bundle.capacity.is_ephemeral, services })
     }
 
     pub fn tasks(&self) -> &TaskService {
@@ -104,7 +105,7 @@ impl Runtime {
     /// Refuses new tasks, and hands each running one over at its next checkpoint, or else when `deadline` resolves.
     /// With an ephemeral store they go on until then, and the rest fail.
     pub async fn drain(&self, deadline: impl Future<Output = ()>) {
-        let halt = if self.config().bundle.capacity.is_ephemeral {
+        let halt = if self.is_ephemeral || self.config().bundle.capacity.is_ephemeral {
             Halt::Shutdown
         } else {
             Halt::HandOver

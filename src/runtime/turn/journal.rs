@@ -258,6 +258,9 @@ impl metering::Journal for Journal {
         let needs_checkpoint =
             (self.history.own().len() > 1 || self.state.has_terms()) && self.found.damage.is_none();
         self.context.stream().set_spent(settlement.spent.clone());
+        if let Some(last) = settlement.calls[..settlement.bookable].last() {
+            self.state.booked_calls = last.number as usize + 1;
+        }
         let step = Arc::new(Step {
             task_id: self.context.task_id().into(),
             caller: self.context.stream().caller().into(),
@@ -300,9 +303,7 @@ impl metering::Journal for Journal {
         if !self.is_still_ours(asked).await {
             // A halted turn starts no tool, and settles a call that is reserved without sending it.
             self.context.stream().halt(Halt::HandOver);
-            if answer.is_none() {
-                return Err(Halt::HandOver.into());
-            }
+            
         }
         Ok(answer)
     }

@@ -30,7 +30,7 @@ pub(super) struct TurnState {
     pub trace: Option<String>,
     /// The least that the next call's input will be.
     pub next_input_tokens: u64,
-    /// How many of the task's calls were booked when it last paused.
+    /// How many of the task's calls are booked. After a rollback, nothing else keeps them from being booked again.
     pub booked_calls: usize,
     /// How many of its messages the stored Task shows.
     pub shown_messages: usize,

@@ -42,6 +42,8 @@ pub struct Sqlite {
     reserve: Reserve,
     /// Whether a statement has failed as it would on a full disk, since room was last made.
     lacks_room: std::cell::Cell<bool>,
+/// Since the last commit.
+has_restarted_log: std::cell::Cell<bool>,
 }
 
 impl Sqlite {
@@ -77,7 +79,7 @@ impl Sqlite {
             connection,
             lock,
             reserve: Reserve::open(dir)?,
-            lacks_room: false.into(),
+            lacks_room: false.into(), has_restarted_log: false.into(),
         });
         let mut format = Format {
             applied: required,
@@ -91,7 +93,9 @@ impl Sqlite {
             db.script("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")
                 .await?;
             if format.is_behind() {
-                db.begin().await?;
+// On a full disk, the log's file may be all the room that there is.
+let _ = db.script("PRAGMA wal_checkpoint(RESTART)").await;
+db.begin().await?;
                 format.migrate(&db).await?;
                 db.script(&format!(
                     "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {REQUIRED}"
@@ -125,18 +129,22 @@ impl Sqlite {
         Ok(outcome? as u64)
     }
 
-    /// After a transaction has failed. Gives up some of the reserve, down to this percentage, if the disk was full.
+    /// After a transaction has failed. If the disk was full, it has the log's file used again, and the next time gives
+    /// up some of the reserve too, down to this percentage. Returns whether another try may do.
     pub fn make_room(&self, kept_percent: u64) -> bool {
-        let has_released = self.lacks_room.take() && self.reserve.release(kept_percent).unwrap_or(false);
+        if !self.lacks_room.take() || kept_percent == 100 {
+            return false;
+        }
+        let is_first_try = !self.has_restarted_log.replace(true);
+        let has_released = !is_first_try && self.reserve.release(kept_percent).unwrap_or(false);
         if has_released {
             tracing::warn!("the disk is full, so the store is using its reserve");
-            // The log's file is then used again, and need not grow.
-            let _ = self.script("PRAGMA wal_checkpoint(RESTART)");
         }
-        has_released
+        let _ = self.script("PRAGMA wal_checkpoint(RESTART)");
+        is_first_try || has_released
     }
 
-    pub fn has_room_beyond_reserve(&self) -> Result<bool> {
+pub fn has_room_beyond_reserve(&self) -> Result<bool> {
         self.reserve
             .refill(|| self.bytes_in("freelist_count").unwrap_or(0))
             .map_err(failed)
@@ -163,6 +171,7 @@ impl Sqlite {
 
     pub fn commit(&self) -> Result<()> {
         self.execute("COMMIT", &[])?;
+self.has_restarted_log.set(false);
         if let Ok(revision) = revision(&self.connection) {
             self.lock.set(revision);
         }

@@ -19,8 +19,10 @@ use crate::{
     },
 };
 
-/// A conversation belongs to whoever sent its first task.
-pub const CALLER: &str = "SELECT caller FROM tasks WHERE context_id = ?2 LIMIT 1";
+/// Whether conversation `?2` is another's than caller `?3`'s. It belongs to whoever sent its first task. Two who do so at the
+/// same moment on two replicas each have their own.
+pub const IS_FOREIGN: &str = "(EXISTS (SELECT 1 FROM tasks WHERE context_id = ?2)
+    AND NOT EXISTS (SELECT 1 FROM tasks WHERE context_id = ?2 AND caller || '' = ?3))";
 
 /// More than any model's window.
 const BYTES_MAX: usize = 16 << 20;
@@ -115,8 +117,8 @@ pub async fn read(db: &Database, caller: &str, context_id: &str, window_tokens: 
 }
 
 pub async fn check_caller(db: &Database, caller: &str, context_id: &str) -> Result<()> {
-    let select = format!("SELECT 'foreign' WHERE ?1 != ({CALLER})");
-    let foreign = db.row(&select, &[text(caller), text(context_id)]).await?;
+    let select = format!("SELECT ?1 WHERE {IS_FOREIGN}");
+    let foreign = db.row(&select, &[text("foreign"), text(context_id), text(caller)]).await?;
     foreign.map_or(Ok(()), |_| Err(StoreError::ForeignConversation))
 }
 

@@ -36,8 +36,8 @@ pub async fn insert(tx: &Transaction<'_>, stored: &StoredTask, request: Option<&
     } = stored;
     let insert = format!(
         "INSERT INTO tasks (id, context_id, caller, state, changed_us, owner, request, task, crashes)
-         SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 0 WHERE ?3 = coalesce(({}), ?3) ON CONFLICT DO NOTHING",
-        conversations::CALLER
+         SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 0 WHERE NOT {} ON CONFLICT DO NOTHING",
+        conversations::IS_FOREIGN
     );
     let row = [
         text(id),

@@ -4,7 +4,7 @@
 //! A call is reserved against the posted books. That is exact if the caps also have room for all that is unposted, which
 //! the server checks as it commits. If they have not, the transaction is made again with the exclusive lock.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::postings::Postings;
 use crate::{
@@ -25,6 +25,8 @@ const BYTES_MAX: usize = 32 << 10;
 /// Keeps the sum of every replica's rise within an SQL integer. A cap counts as at most half of it.
 const RISE_MAX: u64 = 1 << 50;
 
+const ROLLOUT_TIME: SignedDuration = SignedDuration::from_mins(10);
+
 /// It fails if the sums are too high. The lock before it makes such commits take turns, for no longer than the server needs.
 const CHECK: [&str; 2] = [
     "SELECT FROM meters FOR UPDATE",
@@ -43,11 +45,11 @@ impl SharedBooks {
     /// Also gives the database's time.
     pub async fn read(db: &Database, owner: &str) -> Result<(Self, Timestamp)> {
         let select = format!(
-            "SELECT id, meters, tabs, {POSTGRES_NOW}, it.* FROM store, meters, (SELECT
+            "SELECT id, meters, tabs, {POSTGRES_NOW}, it.*, opened_us FROM store, meters, (SELECT
                 nullif(max(CASE WHEN owner = ?1 THEN unposted END), ''),
                 coalesce(sum(CASE WHEN owner != ?1 THEN unposted_tokens END), 0)::bigint,
                 coalesce(sum(CASE WHEN owner != ?1 THEN unposted_micros END), 0)::bigint,
-                coalesce(max(CASE WHEN unposted IS NULL THEN until_us END), 0)
+                count(*) FILTER (WHERE unposted IS NULL)
             FROM leases) AS it"
         );
         let row = db.only_row(&select, &[text(owner)]).await?;
@@ -73,7 +75,8 @@ impl SharedBooks {
         if !request.has_period_caps() {
             return Ok(request.reserve(&mut Charges::default()));
         }
-        let has_replica_that_posts = self.row.time(7)? > request.now;
+        // An idle replica keeps no lease, so one of the release before is assumed for as long as a rollout may take.
+ let has_replica_that_posts = self.row.integer(7)? > 0 && request.now < self.row.time(8)? + ROLLOUT_TIME;
         let mut charges = Charges {
             own: self.row.json(1)?,
             budget_accounts: self.row.json(2)?,
