@@ -44,8 +44,8 @@ const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Runtime {
     services: Arc<Services>,
     tasks: TaskService,
-/// Of its own store. A later bundle may describe the next pod's.
-is_ephemeral: bool,
+    /// Of its own store. A later bundle may describe the next pod's.
+    is_ephemeral: bool,
 }
 
 impl Runtime {
@@ -58,7 +58,9 @@ impl Runtime {
         tokio::spawn(announce_news(Arc::downgrade(&services)));
         Arc::new(Self {
             tasks: TaskService::start(services.clone()).await,
-            is_ephemeral: services.config().bundle.capacity.is_ephemeral, services })
+            is_ephemeral: services.config().bundle.capacity.is_ephemeral,
+            services,
+        })
     }
 
     pub fn tasks(&self) -> &TaskService {

@@ -102,7 +102,7 @@ impl Grower {
         if !agent.has_claim() || agent.postgres().is_some() {
             return Room::Enough;
         }
-        
+
         let Some((claim, sizes)) = context
             .watches
             .claim(agent)
@@ -111,9 +111,18 @@ impl Grower {
             return Room::Unknown;
         };
         // A store that must be migrated cannot open on a full disk, and its pod's last words say so.
-        let has_died_of_it = observed.pods().filter_map(|pod| pod.trouble.as_ref()).any(|trouble| trouble.message.contains("disk is full"));
-        let full = Disk { store_bytes: sizes.provided, free_bytes: 0, capacity_bytes: sizes.provided };
-        let reported = observed.reports().find_map(|report| report.statement.as_ref()?.disk);
+        let has_died_of_it = observed
+            .pods()
+            .filter_map(|pod| pod.trouble.as_ref())
+            .any(|trouble| trouble.message.contains("disk is full"));
+        let full = Disk {
+            store_bytes: sizes.provided,
+            free_bytes: 0,
+            capacity_bytes: sizes.provided,
+        };
+        let reported = observed
+            .reports()
+            .find_map(|report| report.statement.as_ref()?.disk);
         let Some(disk) = reported.or((has_died_of_it && grown_size(&claim).is_none()).then_some(full)) else {
             return Room::Unknown;
         };

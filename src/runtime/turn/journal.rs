@@ -303,7 +303,6 @@ impl metering::Journal for Journal {
         if !self.is_still_ours(asked).await {
             // A halted turn starts no tool, and settles a call that is reserved without sending it.
             self.context.stream().halt(Halt::HandOver);
-            
         }
         Ok(answer)
     }

@@ -42,8 +42,8 @@ pub struct Sqlite {
     reserve: Reserve,
     /// Whether a statement has failed as it would on a full disk, since room was last made.
     lacks_room: std::cell::Cell<bool>,
-/// Since the last commit.
-has_restarted_log: std::cell::Cell<bool>,
+    /// Since the last commit.
+    has_restarted_log: std::cell::Cell<bool>,
 }
 
 impl Sqlite {
@@ -79,7 +79,8 @@ impl Sqlite {
             connection,
             lock,
             reserve: Reserve::open(dir)?,
-            lacks_room: false.into(), has_restarted_log: false.into(),
+            lacks_room: false.into(),
+            has_restarted_log: false.into(),
         });
         let mut format = Format {
             applied: required,
@@ -93,9 +94,9 @@ impl Sqlite {
             db.script("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")
                 .await?;
             if format.is_behind() {
-// On a full disk, the log's file may be all the room that there is.
-let _ = db.script("PRAGMA wal_checkpoint(RESTART)").await;
-db.begin().await?;
+                // On a full disk, the log's file may be all the room that there is.
+                let _ = db.script("PRAGMA wal_checkpoint(RESTART)").await;
+                db.begin().await?;
                 format.migrate(&db).await?;
                 db.script(&format!(
                     "PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {REQUIRED}"
@@ -144,7 +145,7 @@ db.begin().await?;
         is_first_try || has_released
     }
 
-pub fn has_room_beyond_reserve(&self) -> Result<bool> {
+    pub fn has_room_beyond_reserve(&self) -> Result<bool> {
         self.reserve
             .refill(|| self.bytes_in("freelist_count").unwrap_or(0))
             .map_err(failed)
@@ -171,7 +172,7 @@ pub fn has_room_beyond_reserve(&self) -> Result<bool> {
 
     pub fn commit(&self) -> Result<()> {
         self.execute("COMMIT", &[])?;
-self.has_restarted_log.set(false);
+        self.has_restarted_log.set(false);
         if let Ok(revision) = revision(&self.connection) {
             self.lock.set(revision);
         }

@@ -118,7 +118,9 @@ pub async fn read(db: &Database, caller: &str, context_id: &str, window_tokens: 
 
 pub async fn check_caller(db: &Database, caller: &str, context_id: &str) -> Result<()> {
     let select = format!("SELECT ?1 WHERE {IS_FOREIGN}");
-    let foreign = db.row(&select, &[text("foreign"), text(context_id), text(caller)]).await?;
+    let foreign = db
+        .row(&select, &[text("foreign"), text(context_id), text(caller)])
+        .await?;
     foreign.map_or(Ok(()), |_| Err(StoreError::ForeignConversation))
 }
 

@@ -76,7 +76,8 @@ impl SharedBooks {
             return Ok(request.reserve(&mut Charges::default()));
         }
         // An idle replica keeps no lease, so one of the release before is assumed for as long as a rollout may take.
- let has_replica_that_posts = self.row.integer(7)? > 0 && request.now < self.row.time(8)? + ROLLOUT_TIME;
+        let has_replica_that_posts =
+            self.row.integer(7)? > 0 && request.now < self.row.time(8)? + ROLLOUT_TIME;
         let mut charges = Charges {
             own: self.row.json(1)?,
             budget_accounts: self.row.json(2)?,

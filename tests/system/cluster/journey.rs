@@ -74,21 +74,23 @@ async fn an_official_client_streams_from_a_real_model_and_kubectl_shows_the_serv
     let cells: Vec<&str> = table.split_whitespace().collect();
     let sum = (bills[0] + bills[1]).to_string();
     assert_eq!(
-        cells[..9],
+        cells[..11],
         [
             "NAME",
             "READY",
             "STATUS",
             "MODEL",
             "TASKS",
+"RUNNING",
             "TOKENS",
             "COST",
             "UNREPORTED",
+"DEGRADED",
             "AGE"
         ]
     );
     assert_eq!(
-        cells[9..18],
+        cells[11..20],
         ["helper", "True", "Serving", "smol", "2", &sum, &sum, "USD", "0"]
     );
 }

@@ -60,7 +60,7 @@ fn whole_listings(task: &Value, bytes: usize) -> usize {
 
 #[tokio::test]
 #[ignore = "needs the cluster; `make test` runs it"]
-async fn a_task_with_18_mb_of_results_ends_in_128_mib_and_one_cut_at_its_end_stops_no_start() {
+async fn a_task_with_18_mb_of_results_ends_in_128_mib_and_one_cut_at_its_end_resumes_there() {
     let server = Mcp::on(NODE, &["list"]).await;
     let (namespace, client) = with_limit("long-task", "128Mi", &server).await;
     read_listings(&namespace.provider, "list", 30, 10, 59_000);
@@ -70,7 +70,7 @@ async fn a_task_with_18_mb_of_results_ends_in_128_mib_and_one_cut_at_its_end_sto
     let round = Reply::calls(&vec![("list", json!({"key": "0-0", "bytes": 59_000})); 10]);
     namespace
         .provider
-        .script(vec![round; 30].into_iter().chain([Reply::held(&Gate::new())]));
+        .script(vec![round; 30].into_iter().chain([Reply::held(&Gate::new()), Reply::answer()]));
     let mut params = message("Hi");
     params["configuration"] = json!({"returnImmediately": true});
     let (before, id) = (
@@ -84,10 +84,10 @@ async fn a_task_with_18_mb_of_results_ends_in_128_mib_and_one_cut_at_its_end_sto
     assert!(kill_container(&namespace.pod("helper").await, "KILL").await);
     assert_eq!(
         namespace.usage_after("helper", 2).await["totalTokens"],
-        before + 30 * 110
+        before + 31 * 110
     );
     let task = namespace.client("helper").await.task(&id).await;
-    assert_eq!((state(&task), whole_listings(&task, 59_000)), ("FAILED", 300));
+    assert_eq!((state(&task), whole_listings(&task, 59_000)), ("COMPLETED", 300));
     finish(&namespace, 1).await;
 }
 
