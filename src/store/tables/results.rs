@@ -26,8 +26,8 @@ const INLINE_BYTES_MAX: usize = 1024;
 /// Stores hold these very words.
 const MARKER: &str = "[this result is stored apart from its task]";
 
-/// On tools' JSON, higher levels take longer and save little.
-const COMPRESSION_LEVEL: i32 = 1;
+/// It takes tools' JSON to about a seventh. Higher levels take longer and save little.
+const COMPRESSION_LEVEL: i32 = 6;
 
 /// Some of a task's large results, by their calls' ids.
 #[derive(Clone, Debug, Default)]

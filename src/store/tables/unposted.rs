@@ -1,8 +1,10 @@
 //! How replicas commit side by side. Each keeps its changes to the books in its own lease's row, until a transaction
 //! with the exclusive lock posts them all.
 //!
-//! A call is reserved against the posted books. That is exact if the caps also have room for all that is unposted, which
-//! the server checks as it commits. If they have not, the transaction is made again with the exclusive lock.
+//! A call is reserved against the posted books. That is exact while the caps also have room for all that is unposted.
+//! So a commit goes ahead only if what it sees unposted, with its own, is within a third of that room. Otherwise it is made again
+//! with the exclusive lock. The other thirds cover the commits that it cannot see yet: one for the small ones of all replicas,
+//! and one for a single larger one, as those take turns and have the server check the sums.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -25,6 +27,8 @@ const BYTES_MAX: usize = 32 << 10;
 /// Keeps the sum of every replica's rise within an SQL integer. A cap counts as at most half of it.
 const RISE_MAX: u64 = 1 << 50;
 
+/// Twice the most replicas, as in a rollout. Each has at most one commit under way.
+const COMMITS_AT_ONCE_MAX: u64 = 2000;
 const ROLLOUT_TIME: SignedDuration = SignedDuration::from_mins(10);
 
 /// It fails if the sums are too high. The lock before it makes such commits take turns, for no longer than the server needs.
@@ -95,6 +99,8 @@ impl SharedBooks {
 
     /// Adds the transaction's changes to the replica's own.
     pub fn write(self, db: &Database, lease: &Lease, postings: Postings) -> Result<()> {
+        let third = self.room.part(3);
+        let is_small = third.part(COMMITS_AT_ONCE_MAX).covers(postings.rise());
         let mut own: Postings = self.row.maybe_json(4)?.unwrap_or_default();
         own.append(postings);
         let rise = own.rise();
@@ -106,8 +112,8 @@ impl SharedBooks {
             serde_json::to_string(&own).map_err(failed)?
         };
         let limit = |room: Option<u64>| room.map_or(u64::MAX, |room| room.min(RISE_MAX / 2));
-        let tokens_max = limit(self.room.tokens);
-        let micros_max = limit(self.room.cost.map(self::micros));
+        let tokens_max = limit(third.tokens);
+        let micros_max = limit(third.cost.map(self::micros));
         // Most commits that the server would refuse are known here.
         if unposted.len() > BYTES_MAX
             || self.row.integer(5)? as u64 + tokens > tokens_max
@@ -116,7 +122,7 @@ impl SharedBooks {
             return Err(needs_exclusive_lock());
         }
         lease.write(db, &unposted, tokens, micros)?;
-        if self.room != Cap::default() {
+        if !is_small {
             db.defer(CHECK[0], [])?;
             db.defer(CHECK[1], [integer(tokens_max), integer(micros_max)])?;
         }
