@@ -116,7 +116,7 @@ spec:
                 description: The Agents of this namespace to cap, by their labels. Without it, all of them.
                 properties:
                   matchExpressions:
-                    description: Requirements that an Agent's labels must all meet.
+                    description: Requirements that its labels must all meet.
                     items:
                       description: A requirement on one label.
                       properties:
@@ -157,7 +157,7 @@ spec:
                       maxLength: 63
                       pattern: ^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$
                       type: string
-                    description: Labels that an Agent must have, with these values.
+                    description: Labels that it must have, with these values.
                     type: object
                 type: object
             type: object
@@ -175,7 +175,7 @@ spec:
                   description: One store's account with the Budget.
                   properties:
                     agent:
-                      description: The Agent's name.
+                      description: The Agent's name. A ClusterBudget has it as `namespace/name`.
                       type: string
                     charged:
                       description: What it has been charged.
@@ -458,7 +458,7 @@ spec:
                     type: object
                 type: object
               conditions:
-                description: "`Ready` is true when every selected Agent is held to the cap and can spend. `SelectsNothing` and `BudgetExhausted` leave it true."
+                description: "`Ready` is true when every selected Agent is held to the cap and can spend. `SelectsNothing`, `BudgetExhausted` and `PricesRaised` leave it true."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -505,6 +505,178 @@ spec:
                   - type
                   type: object
                 type: array
+              credited:
+                description: What PriceCorrections take off them.
+                properties:
+                  day:
+                    description: The latest day.
+                    properties:
+                      currency:
+                        description: The ISO 4217 code of the costs.
+                        type: string
+                      date:
+                        description: The period's first day.
+                        type: string
+                      hasEstimates:
+                        description: Whether any call was charged by estimate.
+                        type: boolean
+                      held:
+                        description: What running calls have reserved.
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                      spent:
+                        description: What ended calls were charged.
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                    required:
+                    - date
+                    - held
+                    - spent
+                    type: object
+                  month:
+                    description: The latest month.
+                    properties:
+                      currency:
+                        description: The ISO 4217 code of the costs.
+                        type: string
+                      date:
+                        description: The period's first day.
+                        type: string
+                      hasEstimates:
+                        description: Whether any call was charged by estimate.
+                        type: boolean
+                      held:
+                        description: What running calls have reserved.
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                      spent:
+                        description: What ended calls were charged.
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                    required:
+                    - date
+                    - held
+                    - spent
+                    type: object
+                type: object
+              debited:
+                description: What PriceCorrections add to all of those charges.
+                properties:
+                  day:
+                    description: The latest day.
+                    properties:
+                      currency:
+                        description: The ISO 4217 code of the costs.
+                        type: string
+                      date:
+                        description: The period's first day.
+                        type: string
+                      hasEstimates:
+                        description: Whether any call was charged by estimate.
+                        type: boolean
+                      held:
+                        description: What running calls have reserved.
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                      spent:
+                        description: What ended calls were charged.
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                    required:
+                    - date
+                    - held
+                    - spent
+                    type: object
+                  month:
+                    description: The latest month.
+                    properties:
+                      currency:
+                        description: The ISO 4217 code of the costs.
+                        type: string
+                      date:
+                        description: The period's first day.
+                        type: string
+                      hasEstimates:
+                        description: Whether any call was charged by estimate.
+                        type: boolean
+                      held:
+                        description: What running calls have reserved.
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                      spent:
+                        description: What ended calls were charged.
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
+                    required:
+                    - date
+                    - held
+                    - spent
+                    type: object
+                type: object
               id:
                 description: The UID of the Budget that the accounts are of.
                 type: string

@@ -54,13 +54,31 @@ spec:
                     labels:
                       additionalProperties:
                         type: string
-                      description: The Agent's labels.
+                      description: "The Agent's labels. Those under `sku.cardinal.dev/` are not its own: they name the provider, the ModelConfig, its model and the size of the calls' input."
                       type: object
                   type: object
                 type: array
               month:
                 description: The month, as `2027-01`.
                 type: string
+              namespaceLabels:
+                description: The labels that the Agent's namespace has had, oldest first.
+                items:
+                  description: A namespace's labels, from one day on.
+                  properties:
+                    labels:
+                      additionalProperties:
+                        type: string
+                      description: The labels.
+                      type: object
+                    since:
+                      description: The first UTC day whose spend goes under them.
+                      type: string
+                  required:
+                  - labels
+                  - since
+                  type: object
+                type: array
               rows:
                 default: []
                 description: Spend by day, model, attribution and store.
@@ -72,6 +90,37 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    correction:
+                      description: Set while a PriceCorrection covers the row.
+                      properties:
+                        cost:
+                          description: The cost that is billed.
+                          properties:
+                            amount:
+                              description: The amount, as a decimal.
+                              type: string
+                            currency:
+                              description: The ISO 4217 code of the currency.
+                              type: string
+                            source:
+                              description: "The weakest source in the sum: `provider` (billed), `pricing_table` (tokens times the ModelConfig's prices) or `estimate` (some part is unknown)."
+                              enum:
+                              - provider
+                              - pricing_table
+                              - estimate
+                              type: string
+                          required:
+                          - amount
+                          - currency
+                          - source
+                          type: object
+                        name:
+                          description: The PriceCorrection's name.
+                          type: string
+                      required:
+                      - cost
+                      - name
+                      type: object
                     day:
                       description: The UTC day on which the calls began.
                       type: string
@@ -87,7 +136,7 @@ spec:
                       minimum: 0.0
                       type: integer
                     spend:
-                      description: What the calls spent.
+                      description: What the calls spent, at the prices of the time.
                       properties:
                         cacheWriteTokens:
                           default: 0
@@ -128,6 +177,11 @@ spec:
                           format: int64
                           minimum: 0.0
                           type: integer
+                        longCacheWriteTokens:
+                          description: The cache writes that have the longer lifetime. Only usage records have it.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
                         otherCosts:
                           description: What was spent in currencies other than that of `cost`.
                           items:
@@ -164,6 +218,20 @@ spec:
                           format: int64
                           minimum: 0.0
                           type: integer
+                        surcharge:
+                          description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                          properties:
+                            cost:
+                              default: "0"
+                              description: The cost charged.
+                              type: string
+                            tokens:
+                              default: 0
+                              description: The tokens charged.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                          type: object
                         totalTokens:
                           default: 0
                           description: Input, output and reasoning together.
@@ -197,7 +265,7 @@ spec:
                   record.
                 type: string
               total:
-                description: The sum of the rows.
+                description: The sum of the rows, with their corrections.
                 properties:
                   cacheWriteTokens:
                     default: 0
@@ -238,6 +306,11 @@ spec:
                     format: int64
                     minimum: 0.0
                     type: integer
+                  longCacheWriteTokens:
+                    description: The cache writes that have the longer lifetime. Only usage records have it.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
                   otherCosts:
                     description: What was spent in currencies other than that of `cost`.
                     items:
@@ -274,6 +347,20 @@ spec:
                     format: int64
                     minimum: 0.0
                     type: integer
+                  surcharge:
+                    description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                    properties:
+                      cost:
+                        default: "0"
+                        description: The cost charged.
+                        type: string
+                      tokens:
+                        default: 0
+                        description: The tokens charged.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    type: object
                   totalTokens:
                     default: 0
                     description: Input, output and reasoning together.

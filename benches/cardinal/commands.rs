@@ -53,6 +53,15 @@ pub async fn run() {
         )
         .await;
     }
+    let entry = json!({"litellm_provider": "openai", "input_cost_per_token": 2.5e-6, "output_cost_per_token": 1e-5, "source": "x".repeat(600)});
+    let prices =
+        serde_json::Map::from_iter((0..4000).map(|number| (format!("model-{number}"), entry.clone())));
+    time(
+        "`cardinal prices`, a table of 4,000 models",
+        &["prices", "-f", "-", "model-7"],
+        &json!(prices).to_string(),
+    )
+    .await;
     time(
         "`cardinal chat` with `cardinal run`",
         &["chat", &laptop.url, "Hi"],

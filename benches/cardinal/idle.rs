@@ -245,10 +245,27 @@ pub async fn run() {
     }
     table(&["With 1,000 Agents", "ms"]);
     row("A report to `status.usage`", &delays);
-    commands::time(
-        "`cardinal usage -A`, for a month",
-        &["usage", "-A", "--month", &record_a_month(&client).await],
-        "",
-    )
-    .await;
+    let month = record_a_month(&client).await;
+    for (name, price) in [
+        ("Filing a month's records, and correcting them", 1),
+        ("An edit of that PriceCorrection", 2),
+    ] {
+        let pricing = json!({"inputPerMillion": price, "outputPerMillion": price});
+        let spec = json!({"model": "m", "from": format!("{month}-01"), "to": format!("{month}-28"), "pricing": pricing, "reason": "Timed."});
+        let started = Instant::now();
+        namespace
+            .apply(&[resource("PriceCorrection", "all", spec, json!({}))])
+            .await;
+        let corrected = format!("{} USD", 28 * price * AGENTS / 1000);
+        namespace
+            .until("pricecorrection/all", |it| it["status"]["corrected"] == corrected)
+            .await;
+        row(name, &[ms_since(started)]);
+    }
+    for (name, output) in [
+        ("`cardinal usage -A`, for a month", "table"),
+        ("The same as FOCUS", "focus"),
+    ] {
+        commands::time(name, &["usage", "-A", "--month", &month, "-o", output], "").await;
+    }
 }

@@ -8,7 +8,7 @@ image:
   # Names of pull Secrets, which this namespace and each agent's must have.
   pullSecrets: []
 
-# Your own prices by model name, for ModelConfigs that have no `pricing`. For example:
+# Your own prices by model name, for ModelConfigs that have no `pricing`. A Budget is never charged less. For example:
 # `gpt-5.6-terra: {currency: USD, inputPerMillion: "2", outputPerMillion: "12"}`
 prices: {}
 
@@ -56,7 +56,7 @@ rollout:
   atOnce: 3
 
 usage:
-  # How many months of UsageRecords to keep before the current one. 0 keeps them all.
+  # How many months of usage records to keep before the current one. 0 keeps them all.
   retentionMonths: 0
 
 crds:

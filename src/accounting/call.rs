@@ -3,7 +3,10 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, Attribution, Charge, Cost, CostSource, Currency, ModelSpend, Pricing, Spend, Tokens};
+use super::{
+    Amount, Attribution, Charge, Cost, CostSource, Currency, InputBand, ModelSpend, Pricing, Sku, Spend,
+    Tokens,
+};
 
 /// What a provider has said about one call's usage.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,6 +65,8 @@ pub struct Call {
     /// Set when the call is settled.
     pub charged: Option<Charge>,
     pub spent: ModelSpend,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub long_cache_write_tokens: Option<u64>,
     #[serde(default, skip_serializing_if = "Attribution::is_empty")]
     pub attribution: Arc<Attribution>,
 }
@@ -84,6 +89,7 @@ impl Call {
                 model: model.into(),
                 spend,
             },
+            long_cache_write_tokens: None,
             attribution: Arc::default(),
         }
     }
@@ -97,8 +103,23 @@ impl Call {
         self.spent.spend.is_empty()
     }
 
-    /// `pricing` is that of the model that answered.
-    pub fn settle(&mut self, bill: Bill, pricing: Option<&Pricing>) {
+    /// What it adds to its daily row: its spend, and what a later price or Budget needs to know.
+    pub fn daily_spend(&self) -> Spend {
+        let spend = &self.spent.spend;
+        let currency = self.currency.unwrap_or(Currency::USD);
+        let reported = Charge {
+            tokens: spend.tokens.total_tokens,
+            cost: spend.cost_in(currency.as_str()),
+        };
+        Spend {
+            long_cache_write_tokens: self.long_cache_write_tokens.unwrap_or(0),
+            surcharge: self.charge().minus(reported),
+            ..spend.clone()
+        }
+    }
+
+    /// `pricing` is that of the model that answered. Caps count the call by `raised`, if there are such prices.
+    pub fn settle(&mut self, bill: Bill, pricing: Option<&Pricing>, raised: Option<&Pricing>) {
         let Bill::Due(Reported {
             model,
             tokens,
@@ -131,17 +152,19 @@ impl Call {
             .find(is_comparable)
             .map(|cost| cost.amount)
             .unwrap_or_default();
+        let at_raised =
+            raised.map(|prices| prices.cost(&tokens, long_cache_write_tokens.unwrap_or(0)).amount);
         let floor = match extent {
             _ if is_final => Charge::default(),
             Some(Extent {
                 input_tokens,
                 output_tokens,
-            }) => Charge::at_most(input_tokens, output_tokens, pricing).min(self.reserved),
+            }) => Charge::at_most(input_tokens, output_tokens, raised.or(pricing)).min(self.reserved),
             None => self.reserved,
         };
         self.charged = Some(Charge {
             tokens: tokens.total_tokens.max(floor.tokens),
-            cost: amount.max(floor.cost),
+            cost: amount.max(floor.cost).max(at_raised.unwrap_or_default()),
         });
 
         if let Some(cost) = cost.as_mut()
@@ -156,8 +179,17 @@ impl Call {
             tokens,
             unreported_calls: u64::from(!is_final),
             cost,
-            other_costs: Vec::new(),
+            ..Spend::default()
         };
+        self.long_cache_write_tokens = long_cache_write_tokens
+            .map(|long| long.min(tokens.cache_write_tokens))
+            .filter(|long| *long > 0);
+        let sku = Sku {
+            input: Some(InputBand::of(tokens.input_tokens, pricing)),
+            is_priced_apart,
+            ..Sku::default()
+        };
+        self.attribution = Arc::new(sku.added_to(&self.attribution));
     }
 }
 

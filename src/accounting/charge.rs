@@ -17,6 +17,10 @@ pub struct Charge {
 }
 
 impl Charge {
+    pub fn is_zero(&self) -> bool {
+        *self == Self::default()
+    }
+
     /// The most that a call of this size can be charged.
     pub fn at_most(input_tokens: u64, output_tokens: u64, pricing: Option<&Pricing>) -> Self {
         let cost = pricing.map(|pricing| pricing.ceiling(input_tokens, output_tokens));
@@ -38,6 +42,13 @@ impl Charge {
         Self {
             tokens: self.tokens.min(other.tokens),
             cost: self.cost.min(other.cost),
+        }
+    }
+
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens.max(other.tokens),
+            cost: self.cost.max(other.cost),
         }
     }
 

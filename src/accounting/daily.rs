@@ -11,7 +11,8 @@ use super::{Reopening, Spend};
 /// Whose spend a call is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Attribution {
-    /// The Agent's labels.
+    /// The Agent's labels. Those under `sku.cardinal.dev/` are not its own: they name the provider, the ModelConfig, its model
+    /// and the size of the calls' input.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
     /// The ids of the Budgets that were charged.

@@ -52,15 +52,12 @@ impl Spend {
             total_tokens: count(|tokens| tokens.total_tokens),
         };
         rest.unreported_calls = self.unreported_calls.saturating_sub(other.unreported_calls);
+        rest.long_cache_write_tokens = self
+            .long_cache_write_tokens
+            .saturating_sub(other.long_cache_write_tokens);
+        rest.surcharge = self.surcharge.minus(other.surcharge);
         for cost in rest.cost.iter_mut().chain(&mut rest.other_costs) {
-            let theirs = other
-                .cost
-                .iter()
-                .chain(&other.other_costs)
-                .find(|it| it.currency == cost.currency);
-            cost.amount = cost
-                .amount
-                .minus(theirs.map(|theirs| theirs.amount).unwrap_or_default());
+            cost.amount = cost.amount.minus(other.cost_in(&cost.currency));
         }
         rest
     }

@@ -9,6 +9,7 @@ mod incurred;
 mod money;
 mod pricing;
 mod restore;
+mod sku;
 mod spend;
 mod tokens;
 mod totals;
@@ -20,14 +21,18 @@ pub use self::{
         history::ChargeHistory,
         period_charges::{PeriodCaps, PeriodCharge, PeriodCharges},
         reservation::{Counting, OUTPUT_TOKENS_MIN, Remedy, Reservation, ReservationRequest, Shortfall},
-        shares::{BudgetAccount, BudgetAccounts, CapPeriod, Charges, Grant, Period, Share, TeamBudget, Unit},
+        shares::{
+            BudgetAccount, BudgetAccounts, BudgetKind, CapPeriod, Charges, Grant, Period, Share, TeamBudget,
+            Unit,
+        },
     },
     charge::{Cap, Charge},
     daily::{Attribution, DailySpend},
     incurred::{Incurred, Report},
     money::{Amount, Cost, CostSource, Currency},
-    pricing::{Prices, Pricing, us_dollars},
+    pricing::{Prices, Pricing, Tier, us_dollars},
     restore::Reopening,
+    sku::{InputBand, Sku},
     spend::{ModelSpend, Spend, Usage},
     tokens::Tokens,
     totals::{Outcome, PeriodSpend, RecentTask, Running, TaskCounts, Totals, utc_day},

@@ -41,6 +41,16 @@ impl Amount {
             .map_or(u64::MAX, |share| Self(share).floor())
     }
 
+    /// For a price by the token. It is rounded, as tables hold binary fractions.
+    pub fn per_million(self) -> Self {
+        Self(self.0.saturating_mul(1_000_000.into())).rounded()
+    }
+
+    /// To as many places as any price has.
+    pub fn rounded(self) -> Self {
+        Self(self.0.round_dp(10))
+    }
+
     pub fn floor(self) -> u64 {
         self.0.floor().to_u64().unwrap_or(u64::MAX)
     }

@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cost, CostSource, Tokens, tokens::add_count};
+use super::{Amount, Charge, Cost, CostSource, Tokens, tokens::add_count};
 
 /// Providers choose the names in `models`, so their number needs a bound.
 const MODELS_MAX: usize = 32;
@@ -25,6 +25,16 @@ pub struct Spend {
     /// What was spent in currencies other than that of `cost`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub other_costs: Vec<Cost>,
+    /// The cache writes that have the longer lifetime. Only usage records have it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub long_cache_write_tokens: u64,
+    /// What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it.
+    #[serde(default, skip_serializing_if = "Charge::is_zero")]
+    pub surcharge: Charge,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Spend {
@@ -36,6 +46,8 @@ impl Spend {
         let has_unpriced_part = self.is_unpriced() || other.is_unpriced();
         self.tokens += other.tokens;
         add_count(&mut self.unreported_calls, other.unreported_calls);
+        add_count(&mut self.long_cache_write_tokens, other.long_cache_write_tokens);
+        self.surcharge = self.surcharge.plus(other.surcharge);
 
         let mut costs: Vec<Cost> = self.cost.take().into_iter().collect();
         costs.append(&mut self.other_costs);
@@ -62,6 +74,26 @@ impl Spend {
         self.other_costs = costs.collect();
     }
 
+    pub fn costs(&self) -> impl Iterator<Item = &Cost> {
+        self.cost.iter().chain(&self.other_costs)
+    }
+
+    pub fn cost_in(&self, currency: &str) -> Amount {
+        self.costs()
+            .filter(|cost| cost.currency == currency)
+            .map(|cost| cost.amount)
+            .sum()
+    }
+
+    /// The same counts, at another cost.
+    pub fn costing(&self, cost: Cost) -> Self {
+        Self {
+            cost: Some(cost),
+            other_costs: Vec::new(),
+            ..self.clone()
+        }
+    }
+
     /// Every currency's amount, for people. `None` when nothing had a price.
     pub fn cost_text(&self) -> Option<String> {
         let first = self.cost.as_ref()?.to_string();
@@ -78,7 +110,7 @@ impl Spend {
     }
 
     pub fn is_unpriced(&self) -> bool {
-        self.cost.is_none() && !self.is_empty()
+        self.cost.is_none() && self.progress() > (0, 0)
     }
 }
 

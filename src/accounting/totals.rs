@@ -2,7 +2,7 @@ use jiff::{Timestamp, civil::Date, tz::Offset};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Spend, Usage, tokens::add_count};
+use super::{Call, Cost, Spend, Usage, tokens::add_count};
 
 const RECENT_TASKS_MAX: usize = 10;
 
@@ -177,6 +177,31 @@ impl Totals {
         self.recent_tasks
             .sort_by(|a, b| (b.ended_at, &b.id).cmp(&(a.ended_at, &a.id)));
         self.recent_tasks.truncate(RECENT_TASKS_MAX);
+    }
+
+    /// Puts another cost in the place of that of some calls, which are in the totals already.
+    pub fn correct(&mut self, day: Date, model: &str, original: &Spend, corrected: &Cost) {
+        let of_model = self
+            .usage
+            .models
+            .iter_mut()
+            .find(|row| row.model == model)
+            .map(|row| &mut row.spend);
+        let today = self.today.as_mut().filter(|period| period.date == day);
+        let month = self
+            .this_month
+            .as_mut()
+            .filter(|period| period.date == day.first_of_month());
+        let periods = today.into_iter().chain(month).map(|period| &mut period.spend);
+        for sum in periods.chain(of_model).chain([&mut self.usage.spend]) {
+            let mut rest = sum.beyond(original);
+            if rest.progress() == (0, 0) {
+                rest = Spend::default();
+            }
+            rest.add(&original.costing(corrected.clone()));
+            sum.cost = rest.cost;
+            sum.other_costs = rest.other_costs;
+        }
     }
 
     /// Drops the periods that are over.

@@ -58,6 +58,8 @@ pub enum ReadyReason {
     SelectsNothing,
     NotYetEnforced,
     TooManyAgents,
+    // A PriceCorrection's.
+    Applied,
 }
 
 impl fmt::Display for ReadyReason {

@@ -8,7 +8,7 @@ use super::{
     scalars::rule,
 };
 use crate::{
-    accounting::{Amount, Pricing},
+    accounting::{Amount, Pricing, Sku},
     conversation::{File, IMAGE_TYPES, Source},
 };
 
@@ -121,6 +121,20 @@ pub struct ModelConfigSpec {
     /// partial. With neither, no cost is shown.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pricing: Option<Pricing>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(skip)]
+    pub binding: Option<ModelBinding>,
+}
+
+/// What compiling an Agent adds to a ModelConfig's spec. No manifest can hold it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ModelBinding {
+    /// The ModelConfig's.
+    pub name: String,
+    /// Set under a Budget that caps cost, if `pricing` undercuts the chart's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub raised_pricing: Option<Pricing>,
 }
 
 fn default_max_tokens() -> BoundedInt<1, 10_000_000> {
@@ -140,6 +154,24 @@ fn default_max_retries() -> BoundedInt<0, 10> {
 }
 
 impl ModelConfigSpec {
+    pub fn raised_pricing(&self) -> Option<&Pricing> {
+        self.binding.as_ref()?.raised_pricing.as_ref()
+    }
+
+    /// The prices by which caps count its calls.
+    pub fn cap_pricing(&self) -> Option<&Pricing> {
+        self.raised_pricing().or(self.pricing.as_ref())
+    }
+
+    pub fn sku(&self) -> Sku<'_> {
+        Sku {
+            provider: self.provider.name(),
+            model_config: self.binding.as_ref().map_or("", |binding| &binding.name),
+            model: &self.model,
+            ..Sku::default()
+        }
+    }
+
     pub fn is_claude(&self) -> bool {
         self.provider == Provider::Anthropic || self.model.contains("claude")
     }

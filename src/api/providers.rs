@@ -16,6 +16,20 @@ pub enum Provider {
     Ollama,
 }
 
+impl Provider {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::OpenAI => "OpenAI",
+            Self::AzureOpenAI => "AzureOpenAI",
+            Self::Anthropic => "Anthropic",
+            Self::Gemini => "Gemini",
+            Self::VertexAI => "VertexAI",
+            Self::Bedrock => "Bedrock",
+            Self::Ollama => "Ollama",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum ApiFormat {
     #[default]

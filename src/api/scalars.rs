@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt, ops::Deref};
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, civil::Date};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 use serde_json::Value;
@@ -53,6 +53,34 @@ macro_rules! text {
             }
         }
     };
+}
+
+/// A UTC day. Kustomize rewrites one that is not quoted as its midnight.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Day(pub Date);
+
+impl<'de> Deserialize<'de> for Day {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        text.trim_end_matches("T00:00:00Z")
+            .parse()
+            .map(Self)
+            .map_err(D::Error::custom)
+    }
+}
+
+impl JsonSchema for Day {
+    fn schema_name() -> Cow<'static, str> {
+        "Day".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let in_any_year =
+            "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31";
+        let pattern =
+            format!("^20([0-9]{{2}}-({in_any_year})|([02468][048]|[13579][26])-02-29)(T00:00:00Z)?$");
+        json_schema!({"type": "string", "example": "2027-01-15", "maxLength": 20, "pattern": pattern})
+    }
 }
 
 pub(super) const SERVICE_NAME: &str = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$";

@@ -39,7 +39,7 @@ pub struct AgentStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub incomplete_since: Option<jiff::Timestamp>,
-    /// What the agent's calls have spent, over its whole life. It never falls.
+    /// What the agent's calls have spent, over its whole life. Only a PriceCorrection can lower it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Totals>,
     /// What is left of `spec.budget`'s day and month.
@@ -48,7 +48,7 @@ pub struct AgentStatus {
     /// The values that `kubectl get agents` prints.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
-    /// The highest totals seen from each store that the agent has had. They sum to `usage`.
+    /// The highest totals seen from each store that the agent has had. They sum to `usage`, less any PriceCorrections.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stores: Vec<StoreTotals>,
 }

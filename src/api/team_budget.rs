@@ -1,12 +1,12 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use kube::{CustomResource, ResourceExt};
+use kube::{CustomResource, api::ObjectMeta};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{LabelValue, Limits, ShortString, scalars::rule};
-use crate::accounting::{Amount, CapPeriod, Period, PeriodCharges, Unit};
+use crate::accounting::{Amount, BudgetKind, CapPeriod, Period, PeriodCharges, TeamBudget, Unit};
 
 /// Which Agents are capped, and at what.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -31,15 +31,19 @@ use crate::accounting::{Amount, CapPeriod, Period, PeriodCharges, Unit};
         priority = 1
     )
 )]
-#[schemars(extend("x-kubernetes-validations" = rule(
-    "has(self.perDay) || has(self.perMonth)",
-    "set perDay or perMonth, with tokens or cost",
-)))]
+#[schemars(extend("x-kubernetes-validations" = BudgetLimits::rule()))]
 #[serde(rename_all = "camelCase")]
 pub struct BudgetSpec {
     /// The Agents of this namespace to cap, by their labels. Without it, all of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub selector: Option<Selector>,
+    #[serde(flatten)]
+    pub limits: BudgetLimits,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BudgetLimits {
     /// The cap on all their calls in a UTC day.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("minProperties" = 1))]
@@ -54,25 +58,17 @@ pub struct BudgetSpec {
     pub currency: String,
 }
 
-impl Budget {
-    pub fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.spec
-            .selector
-            .as_ref()
-            .is_none_or(|selector| selector.matches(labels))
-    }
-
-    /// What stores and records know it by. A Budget that is made again has another.
-    pub fn id(&self) -> String {
-        self.uid().unwrap_or_else(|| self.name_any())
+impl BudgetLimits {
+    pub(super) fn rule() -> serde_json::Value {
+        rule(
+            "has(self.perDay) || has(self.perMonth)",
+            "set perDay or perMonth, with tokens or cost",
+        )
     }
 
     pub fn caps(&self) -> Vec<(Period, Unit, Amount)> {
         let mut caps = Vec::new();
-        for (period, limits) in [
-            (Period::PerDay, self.spec.per_day),
-            (Period::PerMonth, self.spec.per_month),
-        ] {
+        for (period, limits) in [(Period::PerDay, self.per_day), (Period::PerMonth, self.per_month)] {
             let Limits { tokens, cost } = limits.unwrap_or_default();
             caps.extend(tokens.map(|tokens| (period, Unit::Tokens, Amount::scaled(tokens.0, 0))));
             caps.extend(cost.map(|cost| (period, Unit::Cost, cost)));
@@ -81,11 +77,77 @@ impl Budget {
     }
 
     /// Set if it caps cost.
-    pub fn currency(&self) -> Option<&str> {
-        self.caps()
-            .iter()
-            .any(|(_, unit, _)| *unit == Unit::Cost)
-            .then_some(&self.spec.currency)
+    pub fn capped_currency(&self) -> Option<&str> {
+        let mut periods = self.per_day.iter().chain(&self.per_month);
+        periods
+            .any(|limits| limits.cost.is_some())
+            .then_some(&self.currency)
+    }
+}
+
+pub type Labels = BTreeMap<String, String>;
+
+/// An Agent as it is, or as it was when it spent.
+#[derive(Clone, Copy)]
+pub struct Spender<'a> {
+    pub namespace: &'a str,
+    pub namespace_labels: &'a Labels,
+    pub labels: &'a Labels,
+}
+
+/// A Budget or a ClusterBudget. They differ only in what they select.
+pub trait AnyBudget: Sync {
+    fn budget_kind(&self) -> BudgetKind;
+    fn metadata(&self) -> &ObjectMeta;
+    fn limits(&self) -> &BudgetLimits;
+    fn status(&self) -> Option<&BudgetStatus>;
+    fn selects(&self, spender: Spender) -> bool;
+
+    /// What stores and records know it by. One that is made again has another.
+    fn id(&self) -> &str {
+        let metadata = self.metadata();
+        metadata
+            .uid
+            .as_deref()
+            .or(metadata.name.as_deref())
+            .unwrap_or_default()
+    }
+
+    fn for_agents(&self) -> TeamBudget {
+        TeamBudget {
+            id: self.id().into(),
+            kind: self.budget_kind(),
+            name: self.metadata().name.clone().unwrap_or_default(),
+            currency: self.limits().capped_currency().map(String::from),
+            caps: self.limits().caps(),
+        }
+    }
+}
+
+impl AnyBudget for Budget {
+    fn budget_kind(&self) -> BudgetKind {
+        BudgetKind::Budget
+    }
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn limits(&self) -> &BudgetLimits {
+        &self.spec.limits
+    }
+
+    fn status(&self) -> Option<&BudgetStatus> {
+        self.status.as_ref()
+    }
+
+    fn selects(&self, spender: Spender) -> bool {
+        self.metadata.namespace.as_deref() == Some(spender.namespace)
+            && self
+                .spec
+                .selector
+                .as_ref()
+                .is_none_or(|selector| selector.matches(spender.labels))
     }
 }
 
@@ -93,10 +155,10 @@ impl Budget {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Selector {
-    /// Labels that an Agent must have, with these values.
+    /// Labels that it must have, with these values.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub match_labels: BTreeMap<String, LabelValue>,
-    /// Requirements that an Agent's labels must all meet.
+    /// Requirements that its labels must all meet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub match_expressions: Vec<Requirement>,
@@ -160,8 +222,8 @@ pub struct BudgetStatus {
     /// The UID of the Budget that the accounts are of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
-    /// `Ready` is true when every selected Agent is held to the cap and can spend. `SelectsNothing` and
-    /// `BudgetExhausted` leave it true.
+    /// `Ready` is true when every selected Agent is held to the cap and can spend. `SelectsNothing`,
+    /// `BudgetExhausted` and `PricesRaised` leave it true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The values that `kubectl get budgets` prints, for the cap that is fullest.
@@ -176,6 +238,12 @@ pub struct BudgetStatus {
     /// What was charged in stores that are gone, or lost to a restored backup.
     #[serde(default, skip_serializing_if = "PeriodCharges::is_empty")]
     pub retired: PeriodCharges,
+    /// What PriceCorrections add to all of those charges.
+    #[serde(default, skip_serializing_if = "PeriodCharges::is_empty")]
+    pub debited: PeriodCharges,
+    /// What PriceCorrections take off them.
+    #[serde(default, skip_serializing_if = "PeriodCharges::is_empty")]
+    pub credited: PeriodCharges,
     /// What each store has been charged and granted. The controller's own record.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub accounts: Vec<Account>,
@@ -219,7 +287,7 @@ pub struct CapStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Account {
-    /// The Agent's name.
+    /// The Agent's name. A ClusterBudget has it as `namespace/name`.
     pub agent: String,
     /// The store's id.
     pub store: String,

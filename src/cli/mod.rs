@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::{
-    commands::{card, chat, compile, controller, import, run, serve, tasks, usage},
+    commands::{card, chat, compile, controller, import, prices, run, serve, tasks, usage},
     kube::cluster::ClusterArgs,
     ui::printable,
 };
@@ -35,6 +35,8 @@ enum Command {
     Tasks(tasks::Args),
     /// Report what agents have spent
     Usage(usage::Args),
+    /// Print models' prices from a genai-prices or LiteLLM table
+    Prices(prices::Args),
     /// Serve the Agents in some manifests on this machine, with no cluster
     Run(run::Args),
     /// Check manifests, and print the objects that the controller would apply
@@ -71,6 +73,7 @@ pub fn main() -> ExitCode {
         Command::Chat(args) => process::block_on(chat::run(args, &cluster)),
         Command::Tasks(args) => process::block_on(tasks::run(args, &cluster)),
         Command::Usage(args) => process::block_on(usage::run(args, &cluster)),
+        Command::Prices(args) => prices::run(args),
         Command::Run(args) => process::block_on(run::run(args, &cluster)),
         Command::Compile(args) => compile::run(args, &cluster),
         Command::Card(args) => card::run(args, &cluster),

@@ -9,7 +9,7 @@ use super::{
     workload,
 };
 use crate::{
-    accounting::{Attribution, TeamBudget},
+    accounting::{Attribution, Sku, TeamBudget},
     api::{Agent, ModelConfigSpec, ReadyReason},
     bundle::{Bundle, Capacity, service_account_subject},
 };
@@ -38,12 +38,9 @@ pub fn bundle(
         last,
         broken: Vec::new(),
     };
-    let priced = |mut model: ModelConfigSpec| {
-        model.pricing = model
-            .pricing
-            .or_else(|| installation.prices.get(&model.model.0).cloned());
-        model
-    };
+    let mut team_budgets = catalog.budgets_of(agent);
+    team_budgets.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
+    let priced = |model| with_charts_prices(model, installation, &team_budgets);
     let model = resolver
         .model(&agent.spec.model_config, "spec.modelConfig".into())
         .or_else(|| Some(last?.model.clone()))
@@ -77,25 +74,16 @@ pub fn bundle(
     {
         resolver.check_prices(model, &fallback_models);
     }
-    let mut team_budgets = Vec::new();
-    catalog.each_budget(agent.namespace_name(), |budget| {
-        if budget.selects(agent.labels()) {
-            team_budgets.push(TeamBudget {
-                id: budget.id(),
-                name: budget.name_any(),
-                currency: budget.currency().map(String::from),
-                caps: budget.caps(),
-            });
-        }
-    });
-    team_budgets.sort_by(|a, b| a.name.cmp(&b.name));
     if let Some(model) = &model {
         team_budgets
             .iter()
             .for_each(|budget| resolver.check_currency(model, budget));
     }
     let attribution = Arc::new(Attribution {
-        labels: agent.labels().clone().into_iter().take(LABELS_MAX).collect(),
+        labels: Sku::other_labels(agent.labels())
+            .take(LABELS_MAX)
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect(),
         budgets: team_budgets.iter().map(|budget| budget.id.clone()).collect(),
     });
     let defaults = Capacity::default();
@@ -171,6 +159,23 @@ pub fn bundle(
         bundle,
         broken: resolver.broken,
     }
+}
+
+/// They stand in for prices that the model lacks. Under a Budget that caps cost, they are also the least that it is charged.
+fn with_charts_prices(
+    mut model: ModelConfigSpec,
+    installation: &Installation,
+    budgets: &[TeamBudget],
+) -> ModelConfigSpec {
+    let charts = installation.prices.get(&model.model.0);
+    model.pricing = model.pricing.or_else(|| charts.cloned());
+    if let Some(binding) = &mut model.binding {
+        let floor = charts.filter(|_| budgets.iter().any(|budget| budget.currency.is_some()));
+        binding.raised_pricing = floor
+            .zip(model.pricing.as_ref())
+            .and_then(|(floor, own)| own.raised_to(floor));
+    }
+    model
 }
 
 /// Naming another Secret replaces the pod. If the name is wrong, the new pod needs the last good

@@ -7,6 +7,7 @@ mod defaults;
 mod import;
 mod manifests;
 mod objects;
+mod price_tables;
 mod prompt;
 mod references;
 mod signing;
@@ -29,6 +30,7 @@ pub use objects::{
     FINGERPRINT_ANNOTATION, IMAGE_ANNOTATION, ObjectKind, OwnedObject, Transition, bundle_name, claim_name,
     owned_objects, selector,
 };
+pub use price_tables::{PriceQuery, Quote, quote};
 pub use prompt::{Fragments, has_idle_include};
 pub use references::{Broken, Catalog, Mending};
 pub use signing::CardKey;

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use super::{Fragments, service_url};
 use crate::{
     accounting::TeamBudget,
-    api::{Agent, AgentRef, Budget, ModelConfigSpec, ReadyReason, ServerRef, ToolServerSpec},
+    api::{Agent, AgentRef, ModelBinding, ModelConfigSpec, ReadyReason, ServerRef, ToolServerSpec},
     bundle::{Bundle, Delegate, McpServer, PORT, Remote},
 };
 
@@ -18,7 +18,8 @@ pub trait Catalog {
     fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>>;
     fn agent(&self, namespace: &str, name: &str) -> Option<Agent>;
     fn fragments(&self, namespace: &str, config_map: &str) -> Option<&Fragments>;
-    fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget));
+    /// Those that select the Agent.
+    fn budgets_of(&self, agent: &Agent) -> Vec<TeamBudget>;
 }
 
 /// A reference that does not work.
@@ -62,13 +63,21 @@ impl<C: Catalog> Resolver<'_, C> {
             );
             return None;
         }
-        self.require(
+        let spec = self.require(
             found,
             "ModelConfig",
             name,
             field,
             [ReadyReason::ModelConfigNotFound, ReadyReason::ModelConfigInvalid],
-        )
+        )?;
+        let binding = ModelBinding {
+            name: name.into(),
+            raised_pricing: None,
+        };
+        Some(ModelConfigSpec {
+            binding: Some(binding),
+            ..spec
+        })
     }
 
     pub fn check_tiers(&mut self, model: &ModelConfigSpec) {
@@ -118,18 +127,15 @@ impl<C: Catalog> Resolver<'_, C> {
         );
     }
 
-    pub fn check_currency(
-        &mut self,
-        model: &ModelConfigSpec,
-        TeamBudget { name, currency, .. }: &TeamBudget,
-    ) {
-        if let Some(currency) = currency
+    pub fn check_currency(&mut self, model: &ModelConfigSpec, budget: &TeamBudget) {
+        if let Some(currency) = budget
+            .currency
             .as_ref()
             .filter(|it| model.pricing.as_ref().is_none_or(|own| own.currency != **it))
         {
             let model = &self.agent.spec.model_config;
             let message = format!(
-                "Budget \"{name}\" limits cost, so no task can run until ModelConfig \"{model}\" has pricing in {currency}"
+                "{budget} limits cost, so no task can run until ModelConfig \"{model}\" has pricing in {currency}"
             );
             self.note(
                 ReadyReason::PricingMissing,

@@ -16,6 +16,7 @@ pub(super) enum ConditionType {
     Degraded,
     StorageLow,
     SelectsNothing,
+    PricesRaised,
 }
 
 impl ConditionType {

@@ -1,9 +1,12 @@
 //! What the reconcilers of Agents and of Budgets share.
 
+use std::sync::Arc;
+
 use kube::Client;
 
 use super::{
-    events::Events, key::Trigger, metrics::ControllerMetrics, scrape::Scraper, usage::Records, watch::Watches,
+    events::Events, key::Trigger, metrics::ControllerMetrics, open_shares::OpenShares, scrape::Scraper,
+    usage::Records, watch::Watches,
 };
 use crate::compile::Installation;
 
@@ -11,17 +14,17 @@ pub(super) struct Context {
     pub client: Client,
     pub installation: Installation,
     pub trigger: Trigger,
-    pub watches: Watches,
+    pub watches: Arc<Watches>,
     pub scraper: Scraper,
     pub records: Records,
+    pub open_shares: OpenShares,
     pub events: Events,
     pub metrics: ControllerMetrics,
 }
 
 impl Context {
     pub fn revisit_budgets(&self, namespace: &str) {
-        for budget in self.watches.budgets_in(namespace) {
-            self.trigger.budget(&budget);
-        }
+        self.watches
+            .each_budget(namespace, |budget| self.trigger.budget(budget));
     }
 }

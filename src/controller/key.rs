@@ -1,15 +1,19 @@
 //! Names an object, and asks for it to be reconciled.
 
-use futures::channel::mpsc::UnboundedSender;
-use kube::{core::DeserializeGuard, runtime::reflector::ObjectRef};
+use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use kube::{api::ObjectMeta, core::DeserializeGuard, runtime::reflector::ObjectRef};
 
-use crate::api::{Agent, Budget};
+use crate::{
+    accounting::BudgetKind,
+    api::{Agent, AnyBudget, Budget, ClusterBudget},
+};
 
 /// One malformed object must not hide the others.
 pub(super) type GuardedAgent = DeserializeGuard<Agent>;
 pub(super) type GuardedBudget = DeserializeGuard<Budget>;
+pub(super) type GuardedClusterBudget = DeserializeGuard<ClusterBudget>;
 
-/// Names an Agent or a Budget.
+/// Names an Agent or a Budget. A ClusterBudget's namespace is empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Key {
     pub namespace: String,
@@ -18,7 +22,10 @@ pub(super) struct Key {
 
 impl Key {
     pub fn of(object: &impl kube::Resource) -> Self {
-        let meta = object.meta();
+        Self::of_metadata(object.meta())
+    }
+
+    pub fn of_metadata(meta: &ObjectMeta) -> Self {
         Self {
             namespace: meta.namespace.clone().unwrap_or_default(),
             name: meta.name.clone().unwrap_or_default(),
@@ -31,14 +38,31 @@ impl Key {
 pub(super) struct Trigger {
     agents: UnboundedSender<ObjectRef<GuardedAgent>>,
     budgets: UnboundedSender<ObjectRef<GuardedBudget>>,
+    cluster_budgets: UnboundedSender<ObjectRef<GuardedClusterBudget>>,
+}
+
+/// Their other ends.
+pub(super) struct Requests {
+    pub agents: UnboundedReceiver<ObjectRef<GuardedAgent>>,
+    pub budgets: UnboundedReceiver<ObjectRef<GuardedBudget>>,
+    pub cluster_budgets: UnboundedReceiver<ObjectRef<GuardedClusterBudget>>,
 }
 
 impl Trigger {
-    pub fn new(
-        agents: UnboundedSender<ObjectRef<GuardedAgent>>,
-        budgets: UnboundedSender<ObjectRef<GuardedBudget>>,
-    ) -> Self {
-        Self { agents, budgets }
+    pub fn new() -> (Self, Requests) {
+        let (agents, budgets, cluster_budgets) = (unbounded(), unbounded(), unbounded());
+        (
+            Self {
+                agents: agents.0,
+                budgets: budgets.0,
+                cluster_budgets: cluster_budgets.0,
+            },
+            Requests {
+                agents: agents.1,
+                budgets: budgets.1,
+                cluster_budgets: cluster_budgets.1,
+            },
+        )
     }
 
     pub fn agent(&self, agent: &Key) {
@@ -47,7 +71,15 @@ impl Trigger {
             .unbounded_send(ObjectRef::new(&agent.name).within(&agent.namespace));
     }
 
-    pub fn budget(&self, budget: &GuardedBudget) {
-        let _ = self.budgets.unbounded_send(ObjectRef::from_obj(budget));
+    pub fn budget(&self, budget: &dyn AnyBudget) {
+        let Key { namespace, name } = Key::of_metadata(budget.metadata());
+        match budget.budget_kind() {
+            BudgetKind::Budget => {
+                _ = self
+                    .budgets
+                    .unbounded_send(ObjectRef::new(&name).within(&namespace))
+            }
+            BudgetKind::ClusterBudget => _ = self.cluster_budgets.unbounded_send(ObjectRef::new(&name)),
+        }
     }
 }

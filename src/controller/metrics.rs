@@ -11,13 +11,13 @@ use prometheus_client::{
 
 use super::{
     conditions::ConditionType,
-    key::{GuardedAgent, GuardedBudget},
+    key::{GuardedAgent, GuardedBudget, GuardedClusterBudget, Key},
     scrape::ScrapeCounters,
     watch::Watches,
 };
 use crate::{
     accounting::{Amount, Period, Unit},
-    api::{Agent, Budget, Limits},
+    api::{Agent, AnyBudget, Limits},
     telemetry::metrics::{Registry, Snapshot},
 };
 
@@ -60,6 +60,7 @@ impl ControllerMetrics {
         registry.register_collector(Box::new(Statuses {
             agents: watches.agents.clone(),
             budgets: watches.budgets.clone(),
+            cluster_budgets: watches.cluster_budgets.clone(),
         }));
         let own = registry.sub_registry_with_prefix("cardinal_controller");
         own.register(
@@ -105,6 +106,7 @@ impl ControllerMetrics {
 struct Statuses {
     agents: Store<GuardedAgent>,
     budgets: Store<GuardedBudget>,
+    cluster_budgets: Store<GuardedClusterBudget>,
 }
 
 impl Collector for Statuses {
@@ -124,6 +126,9 @@ impl Collector for Statuses {
             .iter()
             .filter_map(|budget| budget.0.as_ref().ok())
         {
+            add_budget(&mut snapshot, budget);
+        }
+        for budget in self.cluster_budgets.state().iter().flat_map(|budget| &budget.0) {
             add_budget(&mut snapshot, budget);
         }
         snapshot.encode(encoder)
@@ -208,10 +213,9 @@ fn add_agent(out: &mut Snapshot, agent: &Agent) {
     }
 }
 
-fn add_budget(out: &mut Snapshot, budget: &Budget) {
-    let namespace = budget.namespace().unwrap_or_default();
-    let name = budget.name_any();
-    for cap in budget.status.iter().flat_map(|status| &status.caps) {
+fn add_budget(out: &mut Snapshot, budget: &dyn AnyBudget) {
+    let Key { namespace, name } = Key::of_metadata(budget.metadata());
+    for cap in budget.status().iter().flat_map(|status| &status.caps) {
         let labels = [
             [("budget_namespace", &*namespace), ("budget", &name)],
             cap_labels(cap.cap_period.period, cap.cap_period.unit),

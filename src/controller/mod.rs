@@ -8,6 +8,7 @@ mod events;
 mod key;
 mod leader;
 mod metrics;
+mod open_shares;
 mod rollout;
 mod scope;
 mod scrape;
@@ -20,10 +21,15 @@ use std::{
 };
 
 pub use agent::{release_all, release_namespace};
-use futures::{StreamExt, channel::mpsc, stream};
+use futures::{StreamExt, channel::mpsc::UnboundedReceiver, stream};
 use kube::{
     Client, Resource,
-    runtime::{Config, Controller, controller::Error::ObjectNotFound, reflector::ObjectRef},
+    core::DeserializeGuard,
+    runtime::{
+        Config, Controller,
+        controller::{Action, Error::ObjectNotFound},
+        reflector::{ObjectRef, Store},
+    },
 };
 pub use leader::Election;
 pub use scope::{Scope, is_being_deleted};
@@ -37,10 +43,10 @@ use self::{
     key::{Key, Trigger},
     metrics::ControllerMetrics,
     scrape::Scraper,
-    usage::Records,
+    usage::{Records, Sweeper},
     watch::Watches,
 };
-use crate::{compile::Installation, telemetry::metrics::Registry};
+use crate::{api::AnyBudget, compile::Installation, telemetry::metrics::Registry};
 
 const RECONCILES_AT_ONCE: u16 = 16;
 /// Between two writes of a status in which only usage has changed. Each reaches etcd and every watcher.
@@ -62,15 +68,21 @@ pub async fn run(
     settings: Settings,
     on_synced: impl FnOnce(Registry),
 ) -> anyhow::Result<()> {
-    let (agent_sender, agent_requests) = mpsc::unbounded();
-    let (budget_sender, budget_requests) = mpsc::unbounded();
-    let trigger = Trigger::new(agent_sender, budget_sender);
+    let (trigger, requests) = Trigger::new();
     let (watches, feeds) = Watches::new(&client, &settings.scope, &trigger);
+    let watches = Arc::new(watches);
     let scraper = Scraper::new(client.clone(), installation.clone(), trigger.clone())?;
     let mut registry = Registry::default();
     let context = Arc::new(Context {
         metrics: ControllerMetrics::register(&mut registry, &watches, scraper.counters()),
-        records: Records::new(client.clone(), settings.scope, settings.usage_months),
+        records: Records::new(
+            client.clone(),
+            settings.scope.clone(),
+            settings.usage_months,
+            watches.clone(),
+            trigger.clone(),
+        ),
+        open_shares: Default::default(),
         events: Events::new(client.clone()),
         client,
         installation,
@@ -80,15 +92,22 @@ pub async fn run(
     });
     let reconciling = async {
         context.watches.synced().await;
+        let sweeper = Sweeper {
+            client: &context.client,
+            scope: &settings.scope,
+            records: &context.records,
+            watches: &context.watches,
+        };
+        sweeper.load_corrections().await;
         let agents = Arc::new(AgentReconciler::new(context.clone(), settings.rollout_at_once));
         let budgets = Arc::new(BudgetReconciler::new(context.clone()));
         on_synced(registry);
         tracing::info!("reconciling");
-        let config = Config::default().concurrency(RECONCILES_AT_ONCE);
+
         // Every trigger comes through a channel, the objects' own included.
         let agent_loop = Controller::for_stream(stream::pending(), context.watches.agents.clone())
-            .reconcile_on(agent_requests)
-            .with_config(config.clone())
+            .reconcile_on(requests.agents)
+            .with_config(Config::default().concurrency(RECONCILES_AT_ONCE))
             .run(
                 async |agent, agents: Arc<AgentReconciler>| agents.reconcile(&agent).await,
                 |agent, error, agents| agents.retry(&agent, error),
@@ -99,23 +118,11 @@ pub async fn run(
                     agents.forget(&key_of(*gone));
                 }
             });
-        let budget_loop = Controller::for_stream(stream::pending(), context.watches.budgets.clone())
-            .reconcile_on(budget_requests)
-            .with_config(config)
-            .run(
-                async |budget, budgets: Arc<BudgetReconciler>| budgets.reconcile(&budget).await,
-                |budget, error, _| budget::retry(&budget, error),
-                budgets.clone(),
-            )
-            .for_each(async |outcome| {
-                if let Err(ObjectNotFound(gone)) = outcome {
-                    budgets.forget(&key_of(*gone));
-                }
-            });
         tokio::select! {
             () = agent_loop => {}
-            () = budget_loop => {}
-            () = context.records.expire() => {}
+            () = budget_loop(&budgets, &context.watches.budgets, requests.budgets) => {}
+            () = budget_loop(&budgets, &context.watches.cluster_budgets, requests.cluster_budgets) => {}
+            () = sweeper.run() => {}
         }
     };
     tokio::select! {
@@ -123,6 +130,38 @@ pub async fn run(
         () = reconciling => {}
     }
     anyhow::bail!("the controller's watches have ended")
+}
+
+async fn budget_loop<B>(
+    reconciler: &Arc<BudgetReconciler>,
+    budgets: &Store<DeserializeGuard<B>>,
+    requests: UnboundedReceiver<ObjectRef<DeserializeGuard<B>>>,
+) where
+    B: AnyBudget
+        + Resource<DynamicType = ()>
+        + Clone
+        + std::fmt::Debug
+        + serde::de::DeserializeOwned
+        + Send
+        + 'static,
+{
+    Controller::for_stream(stream::pending(), budgets.clone())
+        .reconcile_on(requests)
+        .with_config(Config::default().concurrency(RECONCILES_AT_ONCE))
+        .run(
+            async |guarded, reconciler: Arc<BudgetReconciler>| match &guarded.0 {
+                Ok(budget) => reconciler.reconcile(budget).await,
+                Err(_) => Ok(Action::await_change()),
+            },
+            |guarded, error, _| budget::retry(&Key::of(&*guarded), error),
+            reconciler.clone(),
+        )
+        .for_each(async |outcome| {
+            if let Err(ObjectNotFound(gone)) = outcome {
+                reconciler.forget(&key_of(*gone));
+            }
+        })
+        .await
 }
 
 fn key_of<K: Resource>(object: ObjectRef<K>) -> Key {

@@ -12,6 +12,18 @@ pub enum Scope {
 }
 
 impl Scope {
+    /// Only then can the controller see what is in no namespace.
+    pub(super) fn is_cluster_wide(&self) -> bool {
+        matches!(self, Self::ClusterExcept(_))
+    }
+
+    pub(super) fn includes(&self, namespace: &str) -> bool {
+        match self {
+            Self::Namespace(own) => own == namespace,
+            Self::ClusterExcept(ignored) => ignored.iter().all(|name| name != namespace),
+        }
+    }
+
     pub(super) fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
         &self,
         client: &Client,

@@ -119,7 +119,7 @@ impl Limits {
             input_tokens: request.input_tokens,
             max_tokens: request.max_tokens,
             counting: request.counting,
-            pricing: request.model.pricing.clone(),
+            pricing: request.model.cap_pricing().cloned(),
             currency: self.currency,
             task_headrooms: self.task_headrooms(calls).into(),
             spare: request.spare,
@@ -127,7 +127,7 @@ impl Limits {
             periods: self.periods,
             budgets: self.budgets.clone(),
             is_patient: true,
-            attribution: self.attribution.clone(),
+            attribution: Arc::new(request.model.sku().added_to(&self.attribution)),
             now: Timestamp::now(),
         })
     }

@@ -63,6 +63,7 @@ pub enum Decision {
 pub struct Permit {
     reservation: Reservation,
     pricing: Option<Pricing>,
+    raised_pricing: Option<Pricing>,
 }
 
 impl Permit {
@@ -127,6 +128,7 @@ impl Meter {
                     return Ok(Decision::Permitted(Permit {
                         reservation,
                         pricing: request.model.pricing.clone(),
+                        raised_pricing: request.model.raised_pricing().cloned(),
                     }));
                 }
                 Err(Shortfall {
@@ -154,7 +156,7 @@ impl Meter {
     /// Gives the call as it was billed. The store hears of it with the next commit.
     pub fn settle(&self, permit: Permit, bill: Bill) -> Call {
         let mut call = permit.reservation.call;
-        call.settle(bill, permit.pricing.as_ref());
+        call.settle(bill, permit.pricing.as_ref(), permit.raised_pricing.as_ref());
         self.calls().settle(call.clone());
         call
     }

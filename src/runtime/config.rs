@@ -150,6 +150,6 @@ impl Config {
         };
         let prefix = self.prefix(model, &self.tools.current_tool_set());
         let input_tokens = model.counter.prefix_tokens_max(prefix) + SHORT_QUESTION_TOKENS;
-        Charge::at_most(input_tokens, OUTPUT_TOKENS_MIN, model.spec.pricing.as_ref())
+        Charge::at_most(input_tokens, OUTPUT_TOKENS_MIN, model.spec.cap_pricing())
     }
 }

@@ -23,7 +23,43 @@ pub fn bad_objects() -> Vec<(Value, &'static str)> {
     let priced = |price: Value| model(json!({"pricing": {"inputPerMillion": price, "outputPerMillion": 1}}));
     let skill = json!({"id": "a", "name": "A", "description": "Does a."});
     let bad = |spec| agent("bad", spec);
+    let pricing = json!({"inputPerMillion": 1, "outputPerMillion": 1});
+    let correction = |days| {
+        resource(
+            "PriceCorrection",
+            "bad",
+            json!({"model": "m", "pricing": pricing, "reason": "Wrong."}),
+            days,
+        )
+    };
     vec![
+        (
+            correction(json!({"from": "2027-01-03", "to": "2027-01-02"})),
+            "spec",
+        ),
+        (
+            correction(json!({"from": "2027-02-29", "to": "2027-03-01"})),
+            "spec.from",
+        ),
+        (
+            resource(
+                "ClusterBudget",
+                "bad",
+                json!({"perDay": {"tokens": 1}}),
+                json!({}),
+            ),
+            "spec.namespaceSelector",
+        ),
+        (
+            resource(
+                "ClusterBudget",
+                "bad",
+                json!({"namespaceSelector": {}}),
+                json!({}),
+            ),
+            "spec",
+        ),
+        (model(json!({"binding": {"name": "other"}})), "spec.binding"),
         (model(json!({"provider": "Bedrock"})), "bedrock is required"),
         (
             model(json!({"provider": "Gemini", "apiFormat": "Responses"})),
@@ -394,4 +430,39 @@ async fn chat_prints_the_answer_and_its_usage_and_fails_on_a_cut_one() {
         .script([Reply::refusal(400, json!("\u{1b}[2Jgotcha"))]);
     assert!(!stderr(&execute(CARDINAL, &["chat", &agent.url, "Hi"], "").await).contains('\u{1b}'));
     assert!(!agent.process.log().contains('\u{1b}'));
+}
+
+#[tokio::test]
+async fn what_prices_prints_is_a_model_config_s_pricing_and_the_chart_s_prices() {
+    let entry = json!({"litellm_provider": "openai", "input_cost_per_token": 2.5e-6, "output_cost_per_token": 1e-5, "input_cost_per_request": 0.01});
+    let table = format!("\u{feff}{}", json!({"m": entry}));
+    let prices =
+        async |args: &[&str]| execute(CARDINAL, &[&["prices", "-f", "-"], args].concat(), &table).await;
+    let printed = prices(&["m"]).await;
+    assert!(stderr(&printed).contains("input_cost_per_request is left out"));
+    let pricing: Value = serde_saphyr::from_str(&stdout(&printed)).unwrap();
+    let values: Value = serde_saphyr::from_str(&stdout(&prices(&["m", "-o", "values"]).await)).unwrap();
+    assert_eq!(
+        pricing["pricing"],
+        json!({"currency": "USD", "inputPerMillion": "2.5", "outputPerMillion": "10"})
+    );
+    assert_eq!(values["prices"]["m"], pricing["pricing"]);
+
+    let flag = format!("--prices={}", stdout(&prices(&["m", "-o", "json"]).await));
+    let compile = async |extra: Value, flag: &str| {
+        stdout(
+            &execute(
+                CARDINAL,
+                &["compile", "-f", "-", flag],
+                &list(&[model(extra), agent("a", json!({}))]),
+            )
+            .await,
+        )
+    };
+    assert_eq!(
+        compile(pricing, "--prices={}").await,
+        compile(json!({}), &flag).await
+    );
+    let missing = prices(&["m", "other"]).await;
+    assert!(missing.stdout.is_empty() && stderr(&missing).contains("the table has no model other"));
 }

@@ -3,7 +3,10 @@
 use std::fs;
 
 use cardinal::{
-    api::{Agent, Budget, ModelConfig, ToolServer, UsageRecord, definition},
+    api::{
+        Agent, Budget, ClusterBudget, ClusterUsageRecord, ModelConfig, PriceCorrection, ToolServer,
+        UsageRecord, definition,
+    },
     compile::{AgentDefaults, json_schema},
 };
 use serde_json::{Value, json};
@@ -20,13 +23,16 @@ fn check(path: &str, content: &str) {
     );
 }
 
-fn definitions() -> [Value; 5] {
+fn definitions() -> [Value; 8] {
     [
         definition::<Agent>(),
         definition::<ModelConfig>(),
         definition::<ToolServer>(),
         definition::<Budget>(),
+        definition::<ClusterBudget>(),
+        definition::<PriceCorrection>(),
         definition::<UsageRecord>(),
+        definition::<ClusterUsageRecord>(),
     ]
 }
 
@@ -68,6 +74,8 @@ fn the_editors_schemas_match_the_types() {
     for (name, schema) in [
         ("agent", json_schema::<Agent>()),
         ("budget", json_schema::<Budget>()),
+        ("clusterbudget", json_schema::<ClusterBudget>()),
+        ("pricecorrection", json_schema::<PriceCorrection>()),
         ("modelconfig", json_schema::<ModelConfig>()),
         ("toolserver", json_schema::<ToolServer>()),
     ] {
@@ -101,7 +109,7 @@ fn the_values_schema_takes_the_defaults_that_the_controller_does() {
 #[test]
 fn the_reference_matches_the_types_and_the_values() {
     let mut page = "# Reference\n\nMade by `make generate`. `kubectl explain` gives the same, and each kind's status too.\n".to_owned();
-    for crd in &definitions()[..4] {
+    for crd in &definitions()[..6] {
         let (kind, schema) = (
             &crd["spec"]["names"]["kind"],
             &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"],

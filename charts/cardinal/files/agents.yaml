@@ -1963,7 +1963,7 @@ spec:
               stores:
                 description: >-
                   The highest totals seen from each store that the agent has had. They sum to
-                  `usage`.
+                  `usage`, less any PriceCorrections.
                 items:
                   description: One store's totals.
                   properties:
@@ -2121,6 +2121,11 @@ spec:
                           format: int64
                           minimum: 0.0
                           type: integer
+                        longCacheWriteTokens:
+                          description: The cache writes that have the longer lifetime. Only usage records have it.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
                         models:
                           description: >-
                             The same counts by model; they sum to the totals. Models past the first 32 are
@@ -2164,6 +2169,11 @@ spec:
                                 format: int64
                                 minimum: 0.0
                                 type: integer
+                              longCacheWriteTokens:
+                                description: The cache writes that have the longer lifetime. Only usage records have it.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
                               model:
                                 description: The model that the provider named in its response, or else the configured one.
                                 type: string
@@ -2201,6 +2211,18 @@ spec:
                                 format: int64
                                 minimum: 0.0
                                 type: integer
+                              surcharge:
+                                description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                                properties:
+                                  cost:
+                                    description: The cost charged.
+                                    type: string
+                                  tokens:
+                                    description: The tokens charged.
+                                    format: int64
+                                    minimum: 0.0
+                                    type: integer
+                                type: object
                               totalTokens:
                                 description: Input, output and reasoning together.
                                 format: int64
@@ -2337,6 +2359,11 @@ spec:
                               format: int64
                               minimum: 0.0
                               type: integer
+                            longCacheWriteTokens:
+                              description: The cache writes that have the longer lifetime. Only usage records have it.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
                             otherCosts:
                               description: What was spent in currencies other than that of `cost`.
                               items:
@@ -2371,6 +2398,18 @@ spec:
                               format: int64
                               minimum: 0.0
                               type: integer
+                            surcharge:
+                              description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                              properties:
+                                cost:
+                                  description: The cost charged.
+                                  type: string
+                                tokens:
+                                  description: The tokens charged.
+                                  format: int64
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
                             tasks:
                               description: How many tasks are working.
                               format: int64
@@ -2390,6 +2429,18 @@ spec:
                               type: integer
                           required:
                           - tasks
+                          type: object
+                        surcharge:
+                          description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                          properties:
+                            cost:
+                              description: The cost charged.
+                              type: string
+                            tokens:
+                              description: The tokens charged.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
                           type: object
                         tasks:
                           description: How many tasks ended in each state.
@@ -2457,6 +2508,11 @@ spec:
                               format: int64
                               minimum: 0.0
                               type: integer
+                            longCacheWriteTokens:
+                              description: The cache writes that have the longer lifetime. Only usage records have it.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
                             otherCosts:
                               description: What was spent in currencies other than that of `cost`.
                               items:
@@ -2491,6 +2547,18 @@ spec:
                               format: int64
                               minimum: 0.0
                               type: integer
+                            surcharge:
+                              description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                              properties:
+                                cost:
+                                  description: The cost charged.
+                                  type: string
+                                tokens:
+                                  description: The tokens charged.
+                                  format: int64
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
                             totalTokens:
                               description: Input, output and reasoning together.
                               format: int64
@@ -2548,6 +2616,11 @@ spec:
                               format: int64
                               minimum: 0.0
                               type: integer
+                            longCacheWriteTokens:
+                              description: The cache writes that have the longer lifetime. Only usage records have it.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
                             otherCosts:
                               description: What was spent in currencies other than that of `cost`.
                               items:
@@ -2582,6 +2655,18 @@ spec:
                               format: int64
                               minimum: 0.0
                               type: integer
+                            surcharge:
+                              description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                              properties:
+                                cost:
+                                  description: The cost charged.
+                                  type: string
+                                tokens:
+                                  description: The tokens charged.
+                                  format: int64
+                                  minimum: 0.0
+                                  type: integer
+                              type: object
                             totalTokens:
                               description: Input, output and reasoning together.
                               format: int64
@@ -2637,7 +2722,9 @@ spec:
                 description: The agent's address inside the cluster.
                 type: string
               usage:
-                description: What the agent's calls have spent, over its whole life. It never falls.
+                description: >-
+                  What the agent's calls have spent, over its whole life. Only a PriceCorrection
+                  can lower it.
                 properties:
                   cacheWriteTokens:
                     description: The part of the input that was written to the provider's cache.
@@ -2672,6 +2759,11 @@ spec:
                     type: object
                   inputTokens:
                     description: Tokens sent to the model, including those read from or written to its cache.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  longCacheWriteTokens:
+                    description: The cache writes that have the longer lifetime. Only usage records have it.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -2718,6 +2810,11 @@ spec:
                           format: int64
                           minimum: 0.0
                           type: integer
+                        longCacheWriteTokens:
+                          description: The cache writes that have the longer lifetime. Only usage records have it.
+                          format: int64
+                          minimum: 0.0
+                          type: integer
                         model:
                           description: The model that the provider named in its response, or else the configured one.
                           type: string
@@ -2755,6 +2852,18 @@ spec:
                           format: int64
                           minimum: 0.0
                           type: integer
+                        surcharge:
+                          description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                          properties:
+                            cost:
+                              description: The cost charged.
+                              type: string
+                            tokens:
+                              description: The tokens charged.
+                              format: int64
+                              minimum: 0.0
+                              type: integer
+                          type: object
                         totalTokens:
                           description: Input, output and reasoning together.
                           format: int64
@@ -2891,6 +3000,11 @@ spec:
                         format: int64
                         minimum: 0.0
                         type: integer
+                      longCacheWriteTokens:
+                        description: The cache writes that have the longer lifetime. Only usage records have it.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
                       otherCosts:
                         description: What was spent in currencies other than that of `cost`.
                         items:
@@ -2925,6 +3039,18 @@ spec:
                         format: int64
                         minimum: 0.0
                         type: integer
+                      surcharge:
+                        description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
                       tasks:
                         description: How many tasks are working.
                         format: int64
@@ -2944,6 +3070,18 @@ spec:
                         type: integer
                     required:
                     - tasks
+                    type: object
+                  surcharge:
+                    description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                    properties:
+                      cost:
+                        description: The cost charged.
+                        type: string
+                      tokens:
+                        description: The tokens charged.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
                     type: object
                   tasks:
                     description: How many tasks ended in each state.
@@ -3011,6 +3149,11 @@ spec:
                         format: int64
                         minimum: 0.0
                         type: integer
+                      longCacheWriteTokens:
+                        description: The cache writes that have the longer lifetime. Only usage records have it.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
                       otherCosts:
                         description: What was spent in currencies other than that of `cost`.
                         items:
@@ -3045,6 +3188,18 @@ spec:
                         format: int64
                         minimum: 0.0
                         type: integer
+                      surcharge:
+                        description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
                       totalTokens:
                         description: Input, output and reasoning together.
                         format: int64
@@ -3102,6 +3257,11 @@ spec:
                         format: int64
                         minimum: 0.0
                         type: integer
+                      longCacheWriteTokens:
+                        description: The cache writes that have the longer lifetime. Only usage records have it.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
                       otherCosts:
                         description: What was spent in currencies other than that of `cost`.
                         items:
@@ -3136,6 +3296,18 @@ spec:
                         format: int64
                         minimum: 0.0
                         type: integer
+                      surcharge:
+                        description: "What Budgets count on top: estimates, and the chart's higher prices. Only usage records have it."
+                        properties:
+                          cost:
+                            description: The cost charged.
+                            type: string
+                          tokens:
+                            description: The tokens charged.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
                       totalTokens:
                         description: Input, output and reasoning together.
                         format: int64

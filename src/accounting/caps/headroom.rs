@@ -22,7 +22,7 @@ impl fmt::Display for CapSource<'_> {
             Self::Caller => formatter.write_str("the caller's budget"),
             Self::Agent(Period::PerDay, _) => formatter.write_str("budget.perDay"),
             Self::Agent(Period::PerMonth, _) => formatter.write_str("budget.perMonth"),
-            Self::Team(budget, _) => write!(formatter, "Budget \"{}\"", budget.name),
+            Self::Team(budget, _) => budget.fmt(formatter),
         }
     }
 }
@@ -167,6 +167,7 @@ mod tests {
         let caps = vec![(cap_period.period, cap_period.unit, Amount::scaled(9000, 0))];
         let budget = TeamBudget {
             id: "1".into(),
+            kind: Default::default(),
             name: "sre".into(),
             currency: None,
             caps,

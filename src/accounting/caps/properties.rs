@@ -28,7 +28,7 @@ prop_compose! {
         });
         let mut call = Call::open(0, "configured", Charge::at_most(1000, 8000, pricing.as_ref()), Timestamp::constant(NEW_YEAR + seconds, 0));
         let reported = Reported { model: Some(format!("model-{model}")), ..Reported::of(tokens, is_final) };
-        call.settle(Bill::Due(reported), pricing.as_ref());
+        call.settle(Bill::Due(reported), pricing.as_ref(), None);
         call
     }
 }
@@ -120,7 +120,7 @@ proptest! {
             let used = Tokens { input_tokens, cache_write_tokens: input_tokens, output_tokens, total_tokens: input_tokens + output_tokens, ..Tokens::default() };
             bill = bill.plus(Charge { tokens: used.total_tokens, cost: pricing.cost(&used, 0).amount });
             let tokens = if is_final { used } else { Tokens::default() };
-            call.settle(Bill::Due(Reported { tokens, is_final, ..Reported::default() }), Some(&pricing));
+            call.settle(Bill::Due(Reported { tokens, is_final, ..Reported::default() }), Some(&pricing), None);
             period_charges.settle(&call);
             prop_assert!(periods.per_day.covers(bill) && periods.per_month.covers(bill));
         }
@@ -142,7 +142,7 @@ proptest! {
             let now = Timestamp::constant(NEW_YEAR + 5 + if is_wrong { wrong } else { 0 }, 0);
             let reservation_request = ReservationRequest { input_tokens: 900, max_tokens: 100, periods: per_day(20_000), now, ..ReservationRequest::default() };
             let Ok(Reservation { mut call, .. }) = reservation_request.reserve(&mut charges) else { continue };
-            call.settle(Bill::Due(Reported::of(Tokens::of(900, 100, 0), true)), None);
+            call.settle(Bill::Due(Reported::of(Tokens::of(900, 100, 0), true)), None, None);
             charges.settle(&call);
             billed_by_the_right_clock += if is_wrong { 0 } else { 1000 };
             charges.own = serde_json::from_str(&serde_json::to_string(&charges.own).unwrap()).unwrap();

@@ -112,7 +112,7 @@ impl ReservationRequest {
         let mut deciding = own_rooms.clone();
         for budget in &*self.budgets {
             if let Some(code) = &budget.currency {
-                self.check_prices(format_args!("Budget \"{}\"", budget.name), Currency::of(code))?;
+                self.check_prices(budget, Currency::of(code))?;
             }
             let budget_account = charges.budget_accounts.entry(budget.id.clone()).or_default();
             budget_account.charges.step_back_to(today, currency);

@@ -1,6 +1,6 @@
 //! A store's share of the Budgets that select its agent.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use jiff::{ToSpan, civil::Date};
 use schemars::JsonSchema;
@@ -165,16 +165,31 @@ impl BudgetAccount {
 /// By the Budget's id.
 pub type BudgetAccounts = BTreeMap<String, BudgetAccount>;
 
-/// A Budget, as an agent knows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum BudgetKind {
+    #[default]
+    Budget,
+    ClusterBudget,
+}
+
+/// A Budget or a ClusterBudget, as an agent knows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TeamBudget {
     pub id: String,
+    #[serde(default)]
+    pub kind: BudgetKind,
     pub name: String,
     /// Set if it caps cost.
     pub currency: Option<String>,
     /// For messages alone: it is the agent's share that binds.
     #[serde(default)]
     pub caps: Vec<(Period, Unit, Amount)>,
+}
+
+impl fmt::Display for TeamBudget {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:?} \"{}\"", self.kind, self.name)
+    }
 }
 
 impl TeamBudget {

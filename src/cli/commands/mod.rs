@@ -5,6 +5,7 @@ pub(super) mod chat;
 pub(super) mod compile;
 pub(super) mod controller;
 pub(super) mod import;
+pub(super) mod prices;
 pub(super) mod run;
 pub(super) mod serve;
 pub(super) mod tasks;

@@ -15,14 +15,26 @@ use self::{
 };
 use super::{Broken, Catalog, Fragments, drop_nulls};
 use crate::{
-    accounting::Pricing,
-    api::{API_VERSION, Agent, Budget, GROUP, ModelConfig, ModelConfigSpec, ToolServer, ToolServerSpec},
+    accounting::{Pricing, TeamBudget},
+    api::{
+        API_VERSION, Agent, AnyBudget, Budget, ClusterBudget, GROUP, Labels, ModelConfig, ModelConfigSpec,
+        PriceCorrection, Spender, ToolServer, ToolServerSpec,
+    },
 };
 
-const KINDS: [&str; 4] = ["Agent", "Budget", "ModelConfig", "ToolServer"];
+const KINDS: [&str; 6] = [
+    "Agent",
+    "Budget",
+    "ClusterBudget",
+    "ModelConfig",
+    "PriceCorrection",
+    "ToolServer",
+];
 
 pub(super) static AGENT_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Agent>);
 static BUDGET_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Budget>);
+static CLUSTER_BUDGET_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ClusterBudget>);
+static PRICE_CORRECTION_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<PriceCorrection>);
 static MODEL_CONFIG_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ModelConfig>);
 static TOOL_SERVER_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ToolServer>);
 
@@ -30,7 +42,9 @@ pub(super) fn rules_of(kind: &str) -> Option<&'static Rules> {
     let rules = [
         &AGENT_RULES,
         &BUDGET_RULES,
+        &CLUSTER_BUDGET_RULES,
         &MODEL_CONFIG_RULES,
+        &PRICE_CORRECTION_RULES,
         &TOOL_SERVER_RULES,
     ];
     Some(rules[KINDS.iter().position(|known| *known == kind)?])
@@ -76,6 +90,9 @@ pub struct Manifests {
     /// In file order.
     pub agents: Vec<Agent>,
     pub budgets: Vec<Budget>,
+    /// These are only checked: what they select is not in the files.
+    cluster_budgets: Vec<ClusterBudget>,
+    corrections: Vec<PriceCorrection>,
     pub errors: Vec<ManifestError>,
     pub warnings: Vec<ManifestError>,
     models: BTreeMap<Key, ModelConfigSpec>,
@@ -139,6 +156,8 @@ impl Manifests {
     pub fn is_empty(&self) -> bool {
         self.agents.is_empty()
             && self.budgets.is_empty()
+            && self.cluster_budgets.is_empty()
+            && self.corrections.is_empty()
             && self.models.is_empty()
             && self.tool_servers.is_empty()
     }
@@ -275,15 +294,10 @@ impl Manifests {
             }
             "ModelConfig" => {
                 let model = self.checked::<ModelConfig>(&place, &MODEL_CONFIG_RULES, object);
-                if model
-                    .as_ref()
-                    .and_then(|model| model.spec.pricing.as_ref())
-                    .is_some_and(Pricing::looks_per_token)
-                {
-                    let message =
-                        "a price is below 0.001, as if it were for one token; prices are for a million";
-                    self.warnings.push(self.problem(&place, "spec.pricing", message));
-                }
+                self.check_scale(
+                    &place,
+                    model.as_ref().and_then(|model| model.spec.pricing.as_ref()),
+                );
                 self.models.extend(model.map(|model| (key, model.spec)));
             }
             "ToolServer" => {
@@ -294,7 +308,19 @@ impl Manifests {
                 let budget = self.checked::<Budget>(&place, &BUDGET_RULES, object);
                 self.budgets.extend(budget);
             }
-            "UsageRecord" => {}
+            "ClusterBudget" => {
+                let budget = self.checked::<ClusterBudget>(&place, &CLUSTER_BUDGET_RULES, object);
+                self.cluster_budgets.extend(budget);
+            }
+            "PriceCorrection" => {
+                let correction = self.checked::<PriceCorrection>(&place, &PRICE_CORRECTION_RULES, object);
+                self.check_scale(
+                    &place,
+                    correction.as_ref().map(|correction| &correction.spec.pricing),
+                );
+                self.corrections.extend(correction);
+            }
+            "UsageRecord" | "ClusterUsageRecord" => {}
             _ => {
                 let hint = nearest(&kind, KINDS)
                     .map(|kind| format!("; did you mean {kind}?"))
@@ -305,6 +331,13 @@ impl Manifests {
                     format!("must be one of {}{hint}", KINDS.join(", ")),
                 )
             }
+        }
+    }
+
+    fn check_scale(&mut self, place: &Place, pricing: Option<&Pricing>) {
+        if pricing.is_some_and(Pricing::looks_per_token) {
+            let message = "a price is below 0.001, as if it were for one token; prices are for a million";
+            self.warnings.push(self.problem(place, "spec.pricing", message));
         }
     }
 
@@ -357,11 +390,17 @@ impl Catalog for Manifests {
         self.config_maps.get(&(namespace.into(), name.into()))
     }
 
-    fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget)) {
+    fn budgets_of(&self, agent: &Agent) -> Vec<TeamBudget> {
+        let spender = Spender {
+            namespace: agent.namespace_name(),
+            namespace_labels: &Labels::new(),
+            labels: kube::ResourceExt::labels(agent),
+        };
         self.budgets
             .iter()
-            .filter(|budget| budget.metadata.namespace.as_deref() == Some(namespace))
-            .for_each(visit);
+            .filter(|budget| budget.selects(spender))
+            .map(AnyBudget::for_agents)
+            .collect()
     }
 
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {

@@ -17,6 +17,7 @@ use super::{
     writes::Objects,
 };
 use crate::{
+    accounting::{Attribution, DailySpend, Spend, utc_day},
     api::{Agent, ReadyReason},
     compile::{MANAGER, ObjectKind},
     controller::{
@@ -25,11 +26,13 @@ use crate::{
         context::Context,
         key::{GuardedAgent, Key},
         scope::Scope,
-        usage,
+        usage::{self, Entry, Update},
     },
 };
 
 const FINALIZER: &str = "cardinal.dev/usage";
+/// Stands for the model in the row of a share.
+const UNREAD: &str = "(unread)";
 /// How long a pod's last report is awaited beyond its drain, as its node may be gone.
 const PATIENCE: Duration = Duration::from_secs(45);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -46,6 +49,8 @@ pub(super) fn is_due(agent: &Agent, observed: &Observation) -> bool {
 #[derive(Default)]
 pub(super) struct Finalizer {
     started_at: Option<Instant>,
+    /// A pod's reports are dropped some time after it has gone.
+    was_whole: bool,
 }
 
 impl Finalizer {
@@ -101,13 +106,22 @@ impl Finalizer {
             "waiting for the pods to stop, and to report their last spend",
         );
         let mut findings = Findings::unchanged(agent, health);
+        let has_last_word = pod_reports.values().any(|pod_report| pod_report.report.is_final);
         let is_whole = match latest {
-            None => !observed.has_pods() && findings.stale_since.is_none(),
-            Some(statement) => {
-                statement.working_tasks == 0
-                    && pod_reports.values().any(|pod_report| pod_report.report.is_final)
+            // Pods that went while no controller ran, as with their namespace, were never read.
+            None => {
+                let had_none_to_read = agent.replicas() == 0 || agent.stores().is_empty();
+                self.was_whole || (!observed.has_pods() && findings.stale_since.is_none() && had_none_to_read)
             }
+            Some(statement) => statement.working_tasks == 0 && has_last_word,
         };
+        self.was_whole = is_whole;
+        if may_go && !is_whole && !has_last_word {
+            let outcome = charge_open_share(context, agent).await;
+            if !is_overdue {
+                outcome?;
+            }
+        }
         if is_whole {
             findings.stale_since = None;
         } else if may_go && findings.stale_since.is_none() {
@@ -121,6 +135,51 @@ impl Finalizer {
         }
         Ok(())
     }
+}
+
+/// Puts on record what the Agent's Budgets had out to it, so that one which is made again does not grant that a second time.
+async fn charge_open_share(context: &Context, agent: &Agent) -> kube::Result<()> {
+    let key = Key::of(agent);
+    let (share, budgets) = context.open_shares.of(&key);
+    if share.is_zero() {
+        return Ok(());
+    }
+    let deleted_at = agent
+        .metadata
+        .deletion_timestamp
+        .as_ref()
+        .map_or(Timestamp::now(), |time| time.0);
+    let row = DailySpend {
+        day: utc_day(deleted_at),
+        model: UNREAD.into(),
+        attribution: Attribution {
+            labels: agent.labels().clone(),
+            budgets,
+        },
+        spend: Spend {
+            surcharge: share,
+            ..Spend::default()
+        },
+        opened_at: deleted_at,
+        at_opening: Spend::default(),
+        revision_at_opening: 0,
+        revision: 1,
+    };
+    let entries = [Entry {
+        store: agent.uid().unwrap_or_default(),
+        is_ephemeral: false,
+        row,
+    }];
+    context
+        .records
+        .write(
+            &key,
+            Update {
+                entries: &entries,
+                ..Update::default()
+            },
+        )
+        .await
 }
 
 pub(super) async fn release(client: &Client, agent: &impl ResourceExt) -> kube::Result<()> {

@@ -58,7 +58,11 @@ impl Publisher {
         let now = Timestamp::now();
         let scraped = observed.scraped();
         let old = agent.status.clone().unwrap_or_default();
-        let unrecorded = status::build(agent, &old, observed, findings, now);
+        let build = || {
+            let repriced = context.records.repricings().of_agent(&Key::of(agent));
+            status::build(agent, &old, observed, findings, &repriced, now)
+        };
+        let unrecorded = build();
         if unrecorded
             .usage
             .as_ref()
@@ -97,7 +101,11 @@ impl Publisher {
             Write::Needless => {}
             Write::Now => {
                 is_recorded = record(context, agent, scraped, &old, &new).await;
-                if !is_recorded {
+                if is_recorded {
+                    // What has just gone on record may be corrected.
+                    new = build();
+                    mark_recorded(&mut new, &scraped.unrecorded);
+                } else {
                     new = without_record_marks(unrecorded, &old);
                     self.usage_written_at = Some(Instant::now());
                     requeue.within(USAGE_WRITE_INTERVAL);
@@ -145,13 +153,8 @@ async fn record(
         lost_since: new
             .incomplete_since
             .filter(|since| Some(*since) != old.incomplete_since),
-        budgets: &context.watches.budgets_in(&key.namespace),
     };
-    let uncharged_before = context.records.uncharged_writes(&key.namespace);
     let outcome = context.records.write(&key, update).await;
-    if context.records.uncharged_writes(&key.namespace) != uncharged_before {
-        context.revisit_budgets(&key.namespace);
-    }
     let Err(error) = outcome else { return true };
     let message = format!("the usage cannot be put on record, and will be tried again: {error}");
     context

@@ -11,7 +11,8 @@ use kube::{
 
 use super::observation::Observation;
 use crate::{
-    api::{Agent, Budget, ModelConfigSpec, ToolServerSpec},
+    accounting::TeamBudget,
+    api::{Agent, ModelConfigSpec, ToolServerSpec},
     bundle::{Bundle, Carryover},
     compile::{self, Broken, Catalog, Compiled, Fragments, Mending},
     controller::{
@@ -128,12 +129,12 @@ impl Catalog for Cached<'_> {
         self.fragments.get(config_map).map(Arc::as_ref)
     }
 
-    fn each_budget(&self, namespace: &str, visit: impl FnMut(&Budget)) {
-        self.watches
-            .budgets_in(namespace)
-            .iter()
-            .filter_map(|budget| budget.0.as_ref().ok())
-            .for_each(visit);
+    fn budgets_of(&self, agent: &Agent) -> Vec<TeamBudget> {
+        let mut budgets = Vec::new();
+        self.watches.each_budget(agent.namespace_name(), |budget| {
+            budgets.extend(self.watches.selects(budget, agent).then(|| budget.for_agents()))
+        });
+        budgets
     }
 
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {

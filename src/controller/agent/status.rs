@@ -14,7 +14,7 @@ use crate::{
     controller::{
         USAGE_WRITE_INTERVAL,
         conditions::{ConditionType, Conditions, Warning},
-        usage::{caps, failures, totals},
+        usage::{Repriced, caps, failures, totals},
     },
 };
 
@@ -23,6 +23,7 @@ pub(super) fn build(
     old: &AgentStatus,
     observed: &Observation,
     findings: &Findings,
+    repriced: &[Repriced],
     now: Timestamp,
 ) -> AgentStatus {
     let scraped = observed.scraped();
@@ -45,6 +46,9 @@ pub(super) fn build(
         );
     }
     usage.running = observed.running();
+    repriced
+        .iter()
+        .for_each(|row| row.correct(&mut usage, agent, &stores));
     // Until a store has been read, the usage is unknown, which is not zero.
     let usage = (!stores.is_empty()).then_some(usage);
     let (budget, exhausted) = remainder(agent, old, observed, &stores, now);

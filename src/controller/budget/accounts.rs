@@ -17,6 +17,9 @@ pub(super) const FORESIGHT: SignedDuration = SignedDuration::from_mins(30);
 /// So that the status fits in etcd.
 pub(super) const ACCOUNTS_MAX: usize = 1200;
 
+/// Of a ClusterBudget's, so that one team's churn leaves room for the others.
+pub(super) const NAMESPACE_ACCOUNTS_MAX: usize = 200;
+
 /// What was last heard of one store.
 #[derive(Clone, Debug, Default)]
 pub(super) struct StoreObservation {
@@ -89,27 +92,34 @@ pub(super) fn balance(
             shareholder(account, *seen, cap_period, is_current)
         };
         let mut shareholders: Vec<_> = status.accounts.iter().zip(&seen).map(claim).collect();
-        let outside = cap_period
-            .taken(&status.carried)
-            .0
-            .plus(cap_period.taken(&status.retired).0);
-        division::divide(cap.minus(outside), &mut shareholders);
+        let [carried, retired, debited, credited] = [
+            &status.carried,
+            &status.retired,
+            &status.debited,
+            &status.credited,
+        ]
+        .map(|it| cap_period.taken(it).0);
+        let outside = carried.plus(retired).plus(debited);
+        let available = cap.plus(credited).minus(outside);
+        division::divide(available, &mut shareholders);
         allocations
             .iter_mut()
             .zip(&shareholders)
             .for_each(|(allocations, shareholder)| allocations.push(shareholder.allocation));
 
-        let used = shareholders.iter().map(|it| it.spent).sum();
-        let left = division::left(cap.minus(outside), &shareholders);
+        let used = outside
+            .plus(shareholders.iter().map(|it| it.spent).sum())
+            .minus(credited);
+        let left = division::left(available, &shareholders);
         let absent = shareholders.iter().filter(|it| it.presence == Presence::Absent);
         let members = shareholders.iter().filter(|it| it.presence == Presence::Member);
         let smallest_call = members.map(|it| it.smallest_call).min().unwrap_or_default();
         status.caps.extend(is_current.then(|| CapStatus {
             cap_period,
             cap,
-            used: outside.plus(used),
+            used,
             unconfirmed: absent.map(|it| it.allocation.out.minus(it.spent)).sum(),
-            exhausted: left < smallest_call || outside.plus(used) >= cap,
+            exhausted: left < smallest_call || used >= cap,
         }));
     }
     for ((account, allocations), seen) in status.accounts.iter_mut().zip(allocations).zip(seen) {
@@ -155,7 +165,7 @@ fn enter(status: &mut BudgetStatus, observation: &StoreObservation, today: Date)
         .position(|account| account.store == *store && account.agent == *agent);
     let is_wanted = observation.is_selected || !budget_account.charges.is_empty();
     if known.is_none() {
-        if !is_wanted || status.accounts.len() >= ACCOUNTS_MAX {
+        if !is_wanted || !has_room(&status.accounts, agent) {
             return;
         }
         status.accounts.push(Account {
@@ -204,6 +214,31 @@ fn enter(status: &mut BudgetStatus, observation: &StoreObservation, today: Date)
         }
         allocation.out = allocation.out.max(spent.plus(held));
     }
+}
+
+fn has_room(accounts: &[Account], agent: &str) -> bool {
+    let neighbours = agent.find('/').map_or(0, |slash| {
+        accounts
+            .iter()
+            .filter(|account| account.agent.starts_with(&agent[..=slash]))
+            .count()
+    });
+    accounts.len() < ACCOUNTS_MAX && neighbours < NAMESPACE_ACCOUNTS_MAX
+}
+
+/// What the store may have spent beyond what it has been charged, under its widest cap.
+pub(super) fn open_share(account: &Account, today: Date) -> Charge {
+    let current = account
+        .allocations
+        .iter()
+        .filter(|it| it.cap_period.date == it.cap_period.period.first_day(today));
+    let open = |it: &Allocation| {
+        it.cap_period
+            .unit
+            .cap(it.out.minus(it.cap_period.taken(&account.charged).0))
+            .whole()
+    };
+    current.map(open).fold(Charge::default(), Charge::max)
 }
 
 /// Drops the accounts of stores that are out of sight and have nothing more to say this month.
@@ -273,5 +308,38 @@ fn shareholder(
         next: cap_period.unit.of(demand.next),
         waiting: cap_period.unit.of(demand.all),
         smallest_call: present.map_or(zero, |seen| cap_period.unit.of(seen.smallest_call)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_namespace_s_stores_leave_room_for_another_s() {
+        let store = |agent: &str, number: usize| StoreObservation {
+            agent: agent.into(),
+            store: number.to_string(),
+            is_selected: true,
+            is_reachable: true,
+            ..Default::default()
+        };
+        let observations: Vec<_> = (0..ACCOUNTS_MAX)
+            .map(|number| store("churn/a", number))
+            .chain([store("churn-2/a", 0)])
+            .collect();
+        let mut status = BudgetStatus::default();
+        balance(
+            &mut status,
+            &[(Period::PerDay, Unit::Tokens, Amount::scaled(1_000_000, 0))],
+            &observations,
+            Timestamp::UNIX_EPOCH,
+        );
+        let last = status.accounts.last().unwrap();
+        assert_eq!(
+            (status.accounts.len(), &*last.agent),
+            (NAMESPACE_ACCOUNTS_MAX + 1, "churn-2/a")
+        );
+        assert!(open_share(last, utc_day(Timestamp::UNIX_EPOCH)).tokens > 0);
     }
 }

@@ -2,10 +2,10 @@
 
 use jiff::Timestamp;
 
-use super::accounts::ACCOUNTS_MAX;
+use super::accounts::{ACCOUNTS_MAX, NAMESPACE_ACCOUNTS_MAX};
 use crate::{
-    accounting::{Amount, Charge, Currency, Period, PeriodCharge, PeriodCharges, Unit, utc_day},
-    api::{Budget, BudgetStatus, BudgetSummary, CapStatus, ReadyReason, UsageRecord},
+    accounting::{Amount, BudgetKind, Period, Unit},
+    api::{AnyBudget, BudgetStatus, BudgetSummary, CapStatus, ReadyReason},
     controller::{
         conditions::{ConditionType, Conditions, Health},
         events::EventReason,
@@ -22,49 +22,25 @@ pub(super) struct Members {
     pub unpriced: Vec<String>,
     /// Those with a running pod that does not know of the Budget.
     pub unchecked: Vec<String>,
+    /// Those whose prices undercut the chart's.
+    pub undercutting: Vec<String>,
+    /// Those with a store for which there is no room in the accounts.
+    pub left_out: Vec<String>,
 }
 
-/// What the records show was spent this day and month under matching labels, and not charged to the Budget.
-pub(super) fn carried(budget: &Budget, records: &[UsageRecord], now: Timestamp) -> PeriodCharges {
-    let id = budget.id();
-    let today = utc_day(now);
-    let mut carried = PeriodCharges::default();
-    for (row, attribution) in records.iter().flat_map(|record| record.spec.attributed_rows()) {
-        if budget.selects(&attribution.labels) && !attribution.budgets.contains(&id) {
-            let mut costs = row.spend.cost.iter().chain(&row.spend.other_costs);
-            let cost = costs
-                .find(|cost| cost.currency == budget.spec.currency)
-                .map(|cost| cost.amount);
-            let spent = Charge {
-                tokens: row.spend.tokens.total_tokens,
-                cost: cost.unwrap_or_default(),
-            };
-            let period_charge = |date| PeriodCharge {
-                date,
-                currency: Currency::of(&budget.spec.currency),
-                spent,
-                held: Charge::default(),
-                has_estimates: false,
-            };
-            let day = (row.day == today).then(|| period_charge(today));
-            carried.add(&PeriodCharges {
-                day,
-                month: Some(period_charge(row.day.first_of_month())),
-            });
-        }
-    }
-    carried
-}
-
-pub(super) fn describe(status: &mut BudgetStatus, budget: &Budget, members: &Members, now: Timestamp) {
-    let health = health(status, budget, members);
-    status.observed_generation = budget.metadata.generation;
-    let mut conditions = Conditions::new(&health, &status.conditions, budget.metadata.generation, now);
+pub(super) fn describe(status: &mut BudgetStatus, budget: &dyn AnyBudget, members: &Members, now: Timestamp) {
+    let health = health(budget, members);
+    status.observed_generation = budget.metadata().generation;
+    let mut conditions = Conditions::new(&health, &status.conditions, budget.metadata().generation, now);
     if let Some(cap) = status.caps.iter().find(|cap| cap.exhausted) {
         conditions.raise(ConditionType::BudgetExhausted, &exhaustion(budget, cap));
     }
     if members.count == 0 {
         conditions.raise(ConditionType::SelectsNothing, &health.message);
+    }
+    if !members.undercutting.is_empty() {
+        let names = names(&members.undercutting);
+        conditions.raise(ConditionType::PricesRaised, &format!("these Agents' ModelConfigs have prices below the chart's, and are charged the higher: {names}"));
     }
     status.conditions = conditions.into_list();
     status.summary = status
@@ -89,22 +65,26 @@ pub(super) fn describe(status: &mut BudgetStatus, budget: &Budget, members: &Mem
         });
 }
 
-fn health(status: &BudgetStatus, budget: &Budget, members: &Members) -> Health {
-    let names = |names: &[String]| {
-        let more = if names.len() > NAMES_SHOWN_MAX {
-            ", …"
-        } else {
-            ""
-        };
-        names[..names.len().min(NAMES_SHOWN_MAX)].join(", ") + more
+fn names(names: &[String]) -> String {
+    let more = if names.len() > NAMES_SHOWN_MAX {
+        ", …"
+    } else {
+        ""
     };
+    names[..names.len().min(NAMES_SHOWN_MAX)].join(", ") + more
+}
+
+fn health(budget: &dyn AnyBudget, members: &Members) -> Health {
     if members.count == 0 {
-        Health::ready(
-            ReadyReason::SelectsNothing,
-            "no Agent of this namespace has the labels that spec.selector asks for",
-        )
+        let message = match budget.budget_kind() {
+            BudgetKind::Budget => "no Agent of this namespace has the labels that spec.selector asks for",
+            BudgetKind::ClusterBudget => {
+                "no Agent is in a namespace with the labels that spec.namespaceSelector asks for"
+            }
+        };
+        Health::ready(ReadyReason::SelectsNothing, message)
     } else if !members.unpriced.is_empty() {
-        let currency = &budget.spec.currency;
+        let currency = &budget.limits().currency;
         let names = names(&members.unpriced);
         Health::reconciling(
             ReadyReason::PricingMissing,
@@ -116,11 +96,16 @@ fn health(status: &BudgetStatus, budget: &Budget, members: &Members) -> Health {
             ReadyReason::NotYetEnforced,
             format!("these Agents' pods have not confirmed the Budget yet: {names}"),
         )
-    } else if status.accounts.len() >= ACCOUNTS_MAX {
+    } else if !members.left_out.is_empty() {
+        let names = names(&members.left_out);
+        let of_namespace = match budget.budget_kind() {
+            BudgetKind::Budget => String::new(),
+            BudgetKind::ClusterBudget => format!(", {NAMESPACE_ACCOUNTS_MAX} of them in one namespace"),
+        };
         Health::stalled(
             ReadyReason::TooManyAgents,
             format!(
-                "a Budget can be shared by {ACCOUNTS_MAX} stores in a month, and the rest cannot spend; split it"
+                "{ACCOUNTS_MAX} stores can share it in a month{of_namespace}, so these Agents cannot spend: {names}"
             ),
         )
     } else {
@@ -129,7 +114,11 @@ fn health(status: &BudgetStatus, budget: &Budget, members: &Members) -> Health {
 }
 
 /// The reason and message of each event that the change from `old` calls for.
-pub(super) fn events(budget: &Budget, old: &BudgetStatus, new: &BudgetStatus) -> Vec<(EventReason, String)> {
+pub(super) fn events(
+    budget: &dyn AnyBudget,
+    old: &BudgetStatus,
+    new: &BudgetStatus,
+) -> Vec<(EventReason, String)> {
     let mut events = Vec::new();
     for cap in &new.caps {
         let before = old.caps.iter().find(|before| before.cap_period == cap.cap_period);
@@ -149,7 +138,7 @@ pub(super) fn events(budget: &Budget, old: &BudgetStatus, new: &BudgetStatus) ->
     events
 }
 
-fn exhaustion(budget: &Budget, cap: &CapStatus) -> String {
+fn exhaustion(budget: &dyn AnyBudget, cap: &CapStatus) -> String {
     let all = quantity(budget, cap, cap.cap);
     let period = period(cap);
     let resets = resets(cap);
@@ -171,11 +160,11 @@ fn percent(cap: &CapStatus) -> u64 {
     }
 }
 
-fn quantity(budget: &Budget, cap: &CapStatus, amount: Amount) -> String {
+fn quantity(budget: &dyn AnyBudget, cap: &CapStatus, amount: Amount) -> String {
     format!(
         "{amount} {}",
         if cap.cap_period.unit == Unit::Cost {
-            &budget.spec.currency
+            &budget.limits().currency
         } else {
             "tokens"
         }
@@ -194,7 +183,7 @@ fn resets(cap: &CapStatus) -> String {
     format!("{}T00:00:00Z", cap.cap_period.period.next(cap.cap_period.date))
 }
 
-fn unconfirmed(budget: &Budget, cap: &CapStatus) -> String {
+fn unconfirmed(budget: &dyn AnyBudget, cap: &CapStatus) -> String {
     let is_any = cap.unconfirmed > Amount::default();
     if is_any {
         format!(", {} unconfirmed", quantity(budget, cap, cap.unconfirmed))

@@ -2,6 +2,7 @@
 //! cap; a grant is in the Budget's status before it is sent, and is taken back only once the store confirms.
 
 mod accounts;
+mod charges;
 mod conditions;
 mod division;
 #[cfg(test)]
@@ -17,30 +18,27 @@ use std::{
 use futures::future::join_all;
 use jiff::{Timestamp, civil::Date};
 use kube::{
-    Api, Resource, ResourceExt,
-    api::{ListParams, Patch, PatchParams},
-    runtime::controller::Action,
+    Api, Resource,
+    api::{DynamicObject, Patch, PatchParams},
+    core::ApiResource,
+    runtime::{controller::Action, reflector::ObjectRef},
 };
 use serde_json::json;
 
 use super::{
-    USAGE_WRITE_INTERVAL,
-    conditions::ConditionType,
-    context::Context,
-    key::{GuardedBudget, Key},
-    lock,
-    metrics::Kind,
+    USAGE_WRITE_INTERVAL, conditions::ConditionType, context::Context, key::Key, lock, metrics::Kind,
     watch::Watches,
 };
 use crate::{
-    accounting::{Amount, Currency, utc_day},
-    api::{API_VERSION, Agent, Budget, BudgetStatus, MONTH_LABEL, UsageRecord, month_of},
+    accounting::{Amount, BudgetKind, Charge, Currency, utc_day},
+    api::{API_VERSION, Agent, AnyBudget, Budget, BudgetStatus, ClusterBudget, month_of},
     bundle::{GrantRequest, Statement},
     compile::MANAGER,
 };
 
 /// How long a new controller gives pods to be heard from, before it counts them as absent.
 const STARTING_TIME: Duration = Duration::from_secs(5);
+const CLUSTER_PASS_INTERVAL: Duration = Duration::from_millis(50);
 const RESEND_INTERVAL: Duration = Duration::from_secs(1);
 /// Often enough to grant the next period's shares in good time.
 const CLOCK_INTERVAL: Duration = Duration::from_secs(300);
@@ -48,13 +46,28 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(300);
 /// What the controller remembers about a Budget between passes.
 #[derive(Default)]
 struct Notes {
-    uid: Option<String>,
-    /// The Budget as it was last written, which the watch may not have brought yet.
-    written: Option<(Instant, Budget)>,
+    id: String,
+    /// The last write's time, resource version and status, which the watch may not have brought yet.
+    written: Option<(Instant, Option<String>, BudgetStatus)>,
     /// The generation, the day and the count of uncharged spend as of which `carried` is known.
     carried_as_of: Option<(Option<i64>, Date, u64)>,
     /// The stores that did not take their last grant.
     deaf: HashSet<String>,
+}
+
+impl Notes {
+    /// The resource version and the status.
+    fn latest(&self, budget: &dyn AnyBudget) -> (Option<String>, BudgetStatus) {
+        let number =
+            |version: &Option<String>| version.as_ref().and_then(|version| version.parse::<u64>().ok());
+        let cached = &budget.metadata().resource_version;
+        match &self.written {
+            Some((_, version, status)) if number(version) > number(cached) => {
+                (version.clone(), status.clone())
+            }
+            _ => (cached.clone(), budget.status().cloned().unwrap_or_default()),
+        }
+    }
 }
 
 pub(super) struct BudgetReconciler {
@@ -72,34 +85,26 @@ impl BudgetReconciler {
         }
     }
 
-    pub async fn reconcile(&self, guarded: &GuardedBudget) -> kube::Result<Action> {
-        let Ok(cached) = &guarded.0 else {
-            return Ok(Action::await_change());
-        };
+    pub async fn reconcile(&self, budget: &dyn AnyBudget) -> kube::Result<Action> {
         let started = Instant::now();
-        let key = Key::of(cached);
+        let key = Key::of_metadata(budget.metadata());
         let mut notes = lock(&self.notes)
             .remove(&key)
-            .filter(|it| it.uid == cached.uid())
+            .filter(|it| it.id == budget.id())
             .unwrap_or_default();
-        notes.uid = cached.uid();
-        let version = |budget: &Budget| {
-            budget
-                .resource_version()
-                .and_then(|version| version.parse::<u64>().ok())
-        };
-        let budget = match &notes.written {
-            Some((_, written)) if version(written) > version(cached) => written.clone(),
-            _ => cached.clone(),
-        };
+        notes.id = budget.id().into();
         let is_starting = self.started_at.elapsed() < STARTING_TIME;
-        let outcome = balance(&self.context, &budget, &mut notes, is_starting).await;
+        let outcome = balance(&self.context, budget, &mut notes, is_starting).await;
         self.context
             .metrics
             .count_reconcile(Kind::Budget, started, outcome.as_ref().err());
         // After a failure, all is found out again.
         let wait = outcome?;
         lock(&self.notes).insert(key, notes);
+        if budget.budget_kind() == BudgetKind::ClusterBudget {
+            // Each of many Agents' reports asks for a pass over them all.
+            tokio::time::sleep(CLUSTER_PASS_INTERVAL).await;
+        }
         Ok(Action::requeue(wait))
     }
 
@@ -108,10 +113,10 @@ impl BudgetReconciler {
     }
 }
 
-pub(super) fn retry(budget: &GuardedBudget, error: &kube::Error) -> Action {
+pub(super) fn retry(budget: &Key, error: &kube::Error) -> Action {
     let is_conflict = matches!(error, kube::Error::Api(status) if status.is_conflict());
     if !is_conflict {
-        tracing::warn!(namespace = budget.namespace(), budget = budget.name_any(), %error, "cannot reconcile");
+        tracing::warn!(namespace = budget.namespace, budget = budget.name, %error, "cannot reconcile");
     }
     Action::requeue(if is_conflict {
         RESEND_INTERVAL / 10
@@ -123,42 +128,46 @@ pub(super) fn retry(budget: &GuardedBudget, error: &kube::Error) -> Action {
 /// Returns how soon the Budget needs another look.
 async fn balance(
     context: &Context,
-    budget: &Budget,
+    budget: &dyn AnyBudget,
     notes: &mut Notes,
     is_starting: bool,
 ) -> kube::Result<Duration> {
-    let namespace = budget.namespace().unwrap_or_default();
-    let old = budget.status.clone().unwrap_or_default();
+    let (version, old) = notes.latest(budget);
     // A status that came back with a backup is of another id, under which stores have no accounts.
-    let own = Some(old.clone()).filter(|status| status.id == Some(budget.id()));
+    let own = Some(old.clone()).filter(|status| status.id.as_deref() == Some(budget.id()));
     let mut new = BudgetStatus {
-        id: Some(budget.id()),
+        id: Some(budget.id().into()),
         ..own.unwrap_or_default()
     };
     let now = Timestamp::now();
     // The Budget's currency may have changed, and the clock may have stepped back.
     let accounts = new.accounts.iter_mut().map(|account| &mut account.charged);
     for period_charges in accounts.chain([&mut new.carried, &mut new.retired]) {
-        *period_charges = period_charges.as_of(utc_day(now), Currency::of(&budget.spec.currency));
+        *period_charges = period_charges.as_of(utc_day(now), Currency::of(&budget.limits().currency));
     }
     let as_of = Some((
-        budget.metadata.generation,
+        budget.metadata().generation,
         utc_day(now),
-        context.records.uncharged_writes(&namespace),
+        context.records.uncharged_writes(budget),
     ));
     if notes.carried_as_of != as_of {
-        let this_month = ListParams::default().labels(&format!("{MONTH_LABEL}={}", month_of(utc_day(now))));
-        let records = Api::<UsageRecord>::namespaced(context.client.clone(), &namespace)
-            .list(&this_month)
-            .await?;
-        let found = conditions::carried(budget, &records.items, now);
-        // It never falls, so narrowing the selector gives nothing back.
-        new.carried.add(&found.beyond(&new.carried));
+        carry(context, budget, &mut new, utc_day(now)).await?;
     }
-    let Some((members, observations)) = survey::survey(context, budget, &notes.deaf, is_starting) else {
+    follow_corrections(context, budget, &mut new, utc_day(now));
+
+    let Some((mut members, observations)) = survey::survey(context, budget, &notes.deaf, is_starting) else {
         return Ok(RESEND_INTERVAL);
     };
-    accounts::balance(&mut new, &budget.caps(), &observations, now);
+    accounts::balance(&mut new, &budget.limits().caps(), &observations, now);
+    let with_account: HashSet<_> = new
+        .accounts
+        .iter()
+        .map(|account| (&account.agent, &account.store))
+        .collect();
+    let left_out = observations
+        .iter()
+        .filter(|it| it.is_selected && !with_account.contains(&(&it.agent, &it.store)));
+    members.left_out = left_out.map(|it| it.agent.clone()).collect();
     conditions::describe(&mut new, budget, &members, now);
 
     let mut wait = CLOCK_INTERVAL.min(until_midnight(now));
@@ -166,13 +175,17 @@ async fn balance(
     let pause = notes
         .written
         .as_ref()
-        .and_then(|(at, _)| USAGE_WRITE_INTERVAL.checked_sub(at.elapsed()));
+        .and_then(|(at, ..)| USAGE_WRITE_INTERVAL.checked_sub(at.elapsed()));
     match pause.filter(|_| events.is_empty() && !is_urgent(&old, &new)) {
         _ if old == new => {}
         Some(pause) => wait = pause,
-        None => notes.written = Some((Instant::now(), write(context, budget, &new).await?)),
+        None => {
+            let version = write(context, budget, version, &new).await?;
+            notes.written = Some((Instant::now(), version, new.clone()));
+        }
     }
     notes.carried_as_of = as_of;
+    note_open_shares(context, budget, &new, utc_day(now));
 
     let sends = observations.iter().filter_map(|observation| {
         let account = new
@@ -182,13 +195,10 @@ async fn balance(
         let address = observation
             .address
             .filter(|_| observation.budget_account.grant.version < account.version)?;
-        let agent = Key {
-            namespace: namespace.clone(),
-            name: account.agent.clone(),
-        };
+        let agent = survey::agent_of(budget, &account.agent);
         let request = GrantRequest {
             store_id: account.store.clone(),
-            budget: budget.id(),
+            budget: budget.id().into(),
             grant: accounts::grant(account),
         };
         Some(async move {
@@ -206,9 +216,14 @@ async fn balance(
     }
     notes.deaf = deaf;
     for (reason, message) in events {
+        let object = DynamicObject {
+            types: None,
+            metadata: budget.metadata().clone(),
+            data: Default::default(),
+        };
         context
             .events
-            .announce(&budget.object_ref(&()), reason, &message)
+            .announce(&object.object_ref(&resource(budget)), reason, &message)
             .await;
     }
     Ok(wait)
@@ -231,54 +246,119 @@ fn until_midnight(now: Timestamp) -> Duration {
     Duration::from_secs((86_400 - now.as_second() % 86_400) as u64)
 }
 
-/// The resource version keeps a deposed leader from granting what another has.
-async fn write(context: &Context, budget: &Budget, status: &BudgetStatus) -> kube::Result<Budget> {
-    let metadata = json!({"resourceVersion": budget.resource_version()});
-    let object = json!({"apiVersion": API_VERSION, "kind": "Budget", "metadata": metadata, "status": status});
-    let budgets = Api::<Budget>::namespaced(context.client.clone(), &budget.namespace().unwrap_or_default());
-    budgets
-        .patch_status(
-            &budget.name_any(),
-            &PatchParams::apply(MANAGER).force(),
-            &Patch::Apply(object),
-        )
-        .await
+async fn carry(
+    context: &Context,
+    budget: &dyn AnyBudget,
+    status: &mut BudgetStatus,
+    today: Date,
+) -> kube::Result<()> {
+    let records = context
+        .records
+        .of_month(budget.metadata().namespace.as_deref(), &month_of(today))
+        .await?;
+    // It never falls, so narrowing the selector gives nothing back.
+    status
+        .carried
+        .add(&charges::carried(budget, &records, today).beyond(&status.carried));
+    Ok(())
+}
+
+fn follow_corrections(context: &Context, budget: &dyn AnyBudget, status: &mut BudgetStatus, today: Date) {
+    status.debited = Default::default();
+    status.credited = Default::default();
+    let namespace = budget.metadata().namespace.as_deref();
+    context
+        .records
+        .repricings()
+        .each_of(namespace, &month_of(today), |repriced| {
+            charges::correct(status, budget, repriced, today)
+        });
+}
+
+/// Only for Agents that exist, as their notes go with them.
+fn note_open_shares(context: &Context, budget: &dyn AnyBudget, status: &BudgetStatus, today: Date) {
+    let mut shares = HashMap::<&str, Charge>::new();
+    for account in &status.accounts {
+        let sum = shares.entry(&account.agent).or_default();
+        *sum = sum.plus(accounts::open_share(account, today));
+    }
+    for (name, share) in shares {
+        let agent = survey::agent_of(budget, name);
+        if context
+            .watches
+            .agents
+            .get(&ObjectRef::new(&agent.name).within(&agent.namespace))
+            .is_some()
+        {
+            context.open_shares.note(agent, budget.id(), share);
+        }
+    }
+}
+
+fn resource(budget: &dyn AnyBudget) -> ApiResource {
+    match budget.budget_kind() {
+        BudgetKind::Budget => ApiResource::erase::<Budget>(&()),
+        BudgetKind::ClusterBudget => ApiResource::erase::<ClusterBudget>(&()),
+    }
+}
+
+/// The resource version keeps a deposed leader from granting what another has. Returns the next one.
+async fn write(
+    context: &Context,
+    budget: &dyn AnyBudget,
+    version: Option<String>,
+    status: &BudgetStatus,
+) -> kube::Result<Option<String>> {
+    let resource = resource(budget);
+    let metadata = budget.metadata();
+    let object = json!({"apiVersion": API_VERSION, "kind": resource.kind, "metadata": {"resourceVersion": version}, "status": status});
+    let budgets: Api<DynamicObject> = match &metadata.namespace {
+        Some(namespace) => Api::namespaced_with(context.client.clone(), namespace, &resource),
+        None => Api::all_with(context.client.clone(), &resource),
+    };
+    let name = metadata.name.as_deref().unwrap_or_default();
+    let written = budgets
+        .patch_status(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(object))
+        .await?;
+    Ok(written.metadata.resource_version)
 }
 
 /// Names a Budget that selects the Agent and is spent, if there is one.
 pub(super) fn exhaustion_for(watches: &Watches, agent: &Agent) -> Option<String> {
-    let budgets = watches.budgets_in(agent.namespace_name());
-    let selecting = budgets
-        .iter()
-        .filter_map(|budget| budget.0.as_ref().ok())
-        .filter(|budget| budget.selects(agent.labels()));
-    let messages = selecting.filter_map(|budget| {
-        let condition = ConditionType::BudgetExhausted.find_true(&budget.status.as_ref()?.conditions)?;
-        Some(format!("Budget \"{}\": {}", budget.name_any(), condition.message))
+    let mut messages = Vec::new();
+    watches.each_budget(agent.namespace_name(), |budget| {
+        let exhaustion = budget
+            .status()
+            .and_then(|status| ConditionType::BudgetExhausted.find_true(&status.conditions));
+        if let Some(condition) = exhaustion.filter(|_| watches.selects(budget, agent)) {
+            messages.push(format!("{}: {}", budget.for_agents(), condition.message));
+        }
     });
-    messages.min()
+    messages.into_iter().min()
 }
 
 /// Whether every Budget's status has what this statement says was charged to it.
 pub(super) fn have_entered(watches: &Watches, agent: &Key, statement: &Statement) -> bool {
-    watches
-        .budgets_in(&agent.namespace)
-        .iter()
-        .filter_map(|budget| budget.0.as_ref().ok())
-        .all(|budget| {
-            let Some(budget_account) = statement.budget_accounts.get(&budget.id()) else {
-                return true;
-            };
-            let mut accounts = budget.status.iter().flat_map(|status| &status.accounts);
-            let account = accounts.find(|it| it.store == statement.store_id && it.agent == agent.name);
-            account.map_or(budget_account.charges.is_empty(), |account| {
-                account.charged
-                    == budget_account
-                        .charges
-                        .as_of(utc_day(Timestamp::now()), Currency::of(&budget.spec.currency))
-                        .settled()
-                    && (account.version != budget_account.grant.version
-                        || accounts::grant(account) == budget_account.grant)
-            })
-        })
+    let mut have_all = true;
+    watches.each_budget(&agent.namespace, |budget| {
+        have_all &= has_entered(budget, agent, statement)
+    });
+    have_all
+}
+
+fn has_entered(budget: &dyn AnyBudget, agent: &Key, statement: &Statement) -> bool {
+    let Some(budget_account) = statement.budget_accounts.get(budget.id()) else {
+        return true;
+    };
+    let name = survey::account_name(budget, agent);
+    let mut accounts = budget.status().into_iter().flat_map(|status| &status.accounts);
+    let Some(account) = accounts.find(|it| it.store == statement.store_id && it.agent == name) else {
+        return budget_account.charges.is_empty();
+    };
+    let charged = budget_account
+        .charges
+        .as_of(utc_day(Timestamp::now()), Currency::of(&budget.limits().currency));
+    account.charged == charged.settled()
+        && (account.version != budget_account.grant.version
+            || accounts::grant(account) == budget_account.grant)
 }

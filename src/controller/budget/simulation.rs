@@ -51,6 +51,7 @@ impl World {
             pricing: Some(self.pricing.clone()),
             budgets: [TeamBudget {
                 id: "b".into(),
+                kind: BudgetKind::Budget,
                 name: "b".into(),
                 currency: None,
                 caps: Vec::new(),
@@ -77,7 +78,7 @@ impl World {
             } else {
                 Reported::of(tokens, true)
             };
-            call.settle(Bill::Due(reported), Some(&self.pricing));
+            call.settle(Bill::Due(reported), Some(&self.pricing), None);
             agent.charges.settle(&call);
             let (_, charged) = self.bills.entry(utc_day(call.opened_at)).or_default();
             *charged = charged.plus(self.unit.of(call.charge()));

@@ -2,35 +2,52 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use kube::{Resource, ResourceExt};
+use kube::Resource;
 
 use super::{accounts::StoreObservation, conditions::Members};
 use crate::{
-    accounting::Currency,
-    api::{Agent, Budget},
+    accounting::{BudgetKind, Currency},
+    api::{Agent, AnyBudget},
     bundle::Statement,
     controller::{context::Context, key::Key},
 };
 
+/// What the Budget's accounts call an Agent.
+pub(super) fn account_name(budget: &dyn AnyBudget, agent: &Key) -> String {
+    match budget.budget_kind() {
+        BudgetKind::Budget => agent.name.clone(),
+        BudgetKind::ClusterBudget => format!("{}/{}", agent.namespace, agent.name),
+    }
+}
+
+pub(super) fn agent_of(budget: &dyn AnyBudget, account_name: &str) -> Key {
+    let own = budget.metadata().namespace.as_deref().unwrap_or_default();
+    let (namespace, name) = account_name.split_once('/').unwrap_or((own, account_name));
+    Key {
+        namespace: namespace.into(),
+        name: name.into(),
+    }
+}
+
 /// `None` while a controller that has just started has yet to hear from the pods.
 pub(super) fn survey(
     context: &Context,
-    budget: &Budget,
+    budget: &dyn AnyBudget,
     deaf: &HashSet<String>,
     is_starting: bool,
 ) -> Option<(Members, Vec<StoreObservation>)> {
     let id = budget.id();
     let mut members = Members::default();
     let mut observations = Vec::new();
-    let agents = context
-        .watches
-        .agents
-        .state_filter(|agent| agent.meta().namespace == budget.metadata.namespace);
-    let mut agents: Vec<&Agent> = agents.iter().filter_map(|agent| agent.0.as_ref().ok()).collect();
-    agents.sort_by_key(|agent| &agent.metadata.name);
+    let agents = context.watches.agents.state_filter(|agent| {
+        budget.metadata().namespace.is_none() || agent.meta().namespace == budget.metadata().namespace
+    });
+    let mut agents: Vec<&Agent> = agents.iter().flat_map(|agent| &agent.0).collect();
+    agents.sort_by_key(|agent| (&agent.metadata.namespace, &agent.metadata.name));
     for agent in agents {
         let key = Key::of(agent);
-        let is_selected = budget.selects(agent.labels());
+        let name = account_name(budget, &key);
+        let is_selected = context.watches.selects(budget, agent);
         let pod_reports = context.scraper.pod_reports(&key);
         let pods = context.watches.pods.of(&key);
         let is_stopping = agent.metadata.deletion_timestamp.is_some()
@@ -44,22 +61,32 @@ pub(super) fn survey(
                 return None;
             }
             members.count += 1;
-            let last = context.watches.bundle(agent);
-            let pricing = last
-                .as_ref()
-                .map(|(bundle, _)| bundle.model.pricing.as_ref().map(|it| &*it.currency));
-            if budget
-                .currency()
-                .is_some_and(|currency| pricing.is_some_and(|theirs| theirs != Some(currency)))
+            if let Some(currency) = budget.limits().capped_currency()
+                && let Some((bundle, _)) = context.watches.bundle(agent)
             {
-                members.unpriced.push(key.name.clone());
+                if bundle
+                    .model
+                    .pricing
+                    .as_ref()
+                    .is_none_or(|pricing| pricing.currency != currency)
+                {
+                    members.unpriced.push(name.clone());
+                }
+                if bundle
+                    .fallback_models
+                    .iter()
+                    .chain([&bundle.model])
+                    .any(|model| model.raised_pricing().is_some())
+                {
+                    members.undercutting.push(name.clone());
+                }
             }
             if serving.any(|pod| {
                 pod_reports
                     .get(&pod.uid)
-                    .is_none_or(|pod_report| !pod_report.report.budgets.contains(&id))
+                    .is_none_or(|pod_report| !pod_report.report.budgets.iter().any(|known| known == id))
             }) {
-                members.unchecked.push(key.name.clone());
+                members.unchecked.push(name.clone());
             }
         }
         let mut by_store = BTreeMap::<&str, StoreObservation>::new();
@@ -78,13 +105,13 @@ pub(super) fn survey(
             observation.is_stopping = is_stopping;
             if *revision >= observation.revision {
                 observation.revision = *revision;
-                observation.budget_account = budget_accounts.get(&id).cloned().unwrap_or_default();
-                observation.currency = Currency::of(&budget.spec.currency);
+                observation.budget_account = budget_accounts.get(id).cloned().unwrap_or_default();
+                observation.currency = Currency::of(&budget.limits().currency);
                 observation.reopening = opening.reopening();
                 observation.charged_at_opening = opening
                     .revision
-                    .map(|_| opening.budget_accounts.get(&id).copied().unwrap_or_default());
-                observation.agent = key.name.clone();
+                    .map(|_| opening.budget_accounts.get(id).copied().unwrap_or_default());
+                observation.agent = name.clone();
                 observation.store = store_id.clone();
                 observation.is_selected = is_selected;
                 observation.is_ephemeral = pod_report.is_ephemeral;

@@ -1,10 +1,11 @@
 //! Enters a store's daily rows in a monthly record. They are totals, so one that is repeated or late
 //! changes nothing.
 
-use super::totals::{RETIRED, lost_id};
+use jiff::civil::Date;
+
 use crate::{
     accounting::{DailySpend, Spend},
-    api::{UsageRecordSpec, UsageRow},
+    api::{DatedLabels, Labels, RETIRED, UsageRecordSpec, UsageRow, lost_id},
 };
 
 /// etcd takes 1.5 MiB.
@@ -39,6 +40,7 @@ pub fn enter(record: &mut UsageRecordSpec, entries: &[&Entry], open_stores: Opti
             revision: 0,
             ephemeral: *is_ephemeral,
             spend: Spend::default(),
+            correction: None,
         };
         if position(record, &blank).is_none() {
             bytes += size(serde_json::to_vec(&(
@@ -88,10 +90,25 @@ pub fn enter(record: &mut UsageRecordSpec, entries: &[&Entry], open_stores: Opti
             !open.contains(store) && entries.iter().all(|entry| entry.store != *store)
         });
     }
-    record.rows.sort_by(|a, b| key(a).cmp(&key(b)));
-    record.total = Spend::default();
-    record.rows.iter().for_each(|row| record.total.add(&row.spend));
+    record.tally();
     bytes <= RECORD_BYTES_MAX
+}
+
+/// Notes the labels that the namespace has as the spend of `day` is entered. A record with none gets them for all its days.
+pub fn note_namespace(record: &mut UsageRecordSpec, labels: &Labels, day: Option<Date>) {
+    let all = &mut record.namespace_labels;
+    let since = match (all.last(), day) {
+        (None, _) => record.rows.iter().map(|row| row.day).min(),
+        (Some(last), Some(day)) if last.since <= day && last.labels != *labels => Some(day),
+        _ => None,
+    };
+    if let Some(since) = since {
+        all.retain(|dated| dated.since < since);
+        all.push(DatedLabels {
+            since,
+            labels: labels.clone(),
+        });
+    }
 }
 
 /// Folds the rows of ephemeral stores that are gone, of which there is one for every pod.
@@ -147,6 +164,7 @@ mod tests {
             let mut volume = Entry { store: "volume".into(), is_ephemeral: false, row };
             let blank = volume.clone();
             let mut record = UsageRecordSpec::default();
+            let mut filed = UsageRecordSpec::default();
             let mut bill = 0;
             let mut backups = vec![blank.clone()];
             for (number, (event, tokens, repeats)) in steps.into_iter().enumerate() {
@@ -176,6 +194,12 @@ mod tests {
                 prop_assert!(enter(&mut record, &entries, Some(&[])));
                 prop_assert_eq!(record.total.tokens.total_tokens, bill);
                 prop_assert!(record.rows.len() <= 4);
+                // A controller that was rolled back writes only the team's record.
+                if tokens % 3 > 0 {
+                    filed.absorb(&record);
+                    enter(&mut filed, &entries, Some(&[]));
+                    prop_assert_eq!(&filed.rows, &record.rows);
+                }
             }
         }
     }

@@ -1,34 +1,38 @@
-//! Keeps each Agent's spend in monthly UsageRecords, which have no owner and so outlive it.
+//! Keeps each Agent's spend in monthly records, which have no owner and so outlive it.
 
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use jiff::{Timestamp, ToSpan, civil::Date};
-use kube::{
-    Api, Client, ResourceExt,
-    api::{DeleteParams, ListParams, PostParams},
-};
+use kube::{Api, Client, api::ListParams};
 
-use super::entries::{self, Entry};
+use super::{
+    copies::Copies,
+    corrections,
+    entries::{self, Entry},
+    repricings::Repricings,
+};
 use crate::{
     accounting::utc_day,
-    api::{MONTH_LABEL, UsageRecord, UsageRecordSpec, month_of},
-    compile::{AGENT_LABEL, MANAGED_BY_LABEL, MANAGER},
+    api::{
+        AnyBudget, ClusterUsageRecordSpec, MONTH_LABEL, NAMESPACE_LABEL, Spender, UsageRecordSpec, UsageRow,
+        merge_records, month_of,
+    },
     controller::{
-        key::{GuardedBudget, Key},
+        key::{Key, Trigger},
         lock,
         scope::Scope,
+        watch::Watches,
     },
 };
 
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
 /// A pod that claims to have spent further than this from now makes no record.
 const MONTHS_AWAY_MAX: u16 = 36;
 
 /// What to do to an Agent's records.
+#[derive(Default)]
 pub struct Update<'a> {
     pub entries: &'a [Entry],
     /// The stores that may yet be read, if they are all known.
@@ -36,8 +40,7 @@ pub struct Update<'a> {
     /// Since when the agent was stale, and since when it is.
     pub was_stale: Option<Timestamp>,
     pub is_stale: Option<Timestamp>,
-    /// Those of the Agent's namespace.
-    pub budgets: &'a [Arc<GuardedBudget>],
+
     /// Set if what was spent since then has just been found lost for good.
     pub lost_since: Option<Timestamp>,
 }
@@ -47,22 +50,48 @@ pub struct Records {
     scope: Scope,
     /// Before the current one. `None` is all.
     months_kept: Option<u16>,
+    watches: Arc<Watches>,
+    trigger: Trigger,
+    repricings: Repricings,
+    /// By a Budget's id.
     uncharged: Mutex<HashMap<String, u64>>,
+    /// A sweep and a reconcile take turns at an Agent's records.
+    turns: Mutex<HashMap<Key, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Records {
-    pub fn new(client: Client, scope: Scope, months_kept: Option<u16>) -> Self {
+    pub fn new(
+        client: Client,
+        scope: Scope,
+        months_kept: Option<u16>,
+        watches: Arc<Watches>,
+        trigger: Trigger,
+    ) -> Self {
         Self {
             client,
             scope,
             months_kept,
+            watches,
+            trigger,
+            repricings: Repricings::default(),
             uncharged: Mutex::default(),
+            turns: Mutex::default(),
         }
     }
 
-    /// How often spend has gone on record in the namespace that a Budget selects and was not charged.
-    pub fn uncharged_writes(&self, namespace: &str) -> u64 {
-        lock(&self.uncharged).get(namespace).copied().unwrap_or(0)
+    pub fn repricings(&self) -> &Repricings {
+        &self.repricings
+    }
+
+    /// How often spend has gone on record that the Budget selects and was not charged.
+    pub fn uncharged_writes(&self, budget: &dyn AnyBudget) -> u64 {
+        lock(&self.uncharged).get(budget.id()).copied().unwrap_or(0)
+    }
+
+    /// `None` if all are kept.
+    pub(super) fn first_month_kept(&self) -> Option<String> {
+        self.months_kept
+            .map(|months| month_of(first_kept(Timestamp::now(), months)))
     }
 
     pub async fn write(&self, agent: &Key, update: Update<'_>) -> kube::Result<()> {
@@ -89,106 +118,130 @@ impl Records {
                 .take_while(|first| *first <= utc_day(now))
                 .for_each(|first| _ = by_month.entry(month_of(first)).or_default());
         }
-        let records = Api::<UsageRecord>::namespaced(self.client.clone(), &agent.namespace);
         for (month, entries) in by_month {
-            let name = record_name(agent, &month);
-            let found = records.get_opt(&name).await?;
-            let mut record = found.clone().unwrap_or_else(|| blank(agent, &month));
-            record.metadata.managed_fields = None;
-            let is_whole = entries::enter(&mut record.spec, &entries, update.open_stores);
-            // A mark that is not this Agent's own, as one from before it was deleted, stays.
-            let lasting = record
-                .spec
-                .stale_since
-                .filter(|since| Some(since.as_second()) != was_stale.map(|it| it.as_second()));
-            let own = lost_since
-                .or(is_stale)
-                .filter(|since| month_of(utc_day(*since)) <= month);
-            record.spec.stale_since = lasting.or(own).or((!is_whole).then_some(now));
-            let params = PostParams {
-                field_manager: Some(MANAGER.into()),
-                ..PostParams::default()
+            let last_day = entries.iter().map(|entry| entry.row.day).max();
+            let change = |record: &mut UsageRecordSpec| {
+                let is_whole = entries::enter(record, &entries, update.open_stores);
+                // A mark that is not this Agent's own, as one from before it was deleted, stays.
+                let lasting = record
+                    .stale_since
+                    .filter(|since| Some(since.as_second()) != was_stale.map(|it| it.as_second()));
+                let own = lost_since
+                    .or(is_stale)
+                    .filter(|since| month_of(utc_day(*since)) <= month);
+                record.stale_since = lasting.or(own).or((!is_whole).then_some(now));
             };
-            match found {
-                Some(found) if found.spec == record.spec => continue,
-                Some(_) => records.replace(&name, &params, &record).await?,
-                None => records.create(&params, &record).await?,
-            };
-            let is_uncharged = |entry: &&Entry| {
-                let attribution = &entry.row.attribution;
-                let mut budgets = update.budgets.iter().filter_map(|budget| budget.0.as_ref().ok());
-                budgets.any(|budget| {
-                    budget.selects(&attribution.labels) && !attribution.budgets.contains(&budget.id())
-                })
-            };
-            if entries.iter().any(is_uncharged) {
-                *lock(&self.uncharged).entry(agent.namespace.clone()).or_default() += 1;
-            }
+            self.amend(agent, &month, last_day, change).await?;
         }
         Ok(())
     }
 
-    /// Deletes old records, if there is a retention. Never returns.
-    pub async fn expire(&self) {
-        let Some(months) = self.months_kept else {
-            return std::future::pending().await;
-        };
-        let Self { client, scope, .. } = self;
-        loop {
-            let kept = month_of(first_kept(Timestamp::now(), months));
-            let sweep = async {
-                let ours = ListParams {
-                    field_selector: scope.fields(),
-                    ..ListParams::default().labels(MONTH_LABEL)
-                };
-                let all = scope.api::<UsageRecord>(client).list_metadata(&ours).await?;
-                for old in all.iter().filter(|record| record.labels()[MONTH_LABEL] < kept) {
-                    let records =
-                        Api::<UsageRecord>::namespaced(client.clone(), &old.namespace().unwrap_or_default());
-                    records.delete(&old.name_any(), &DeleteParams::default()).await?;
-                }
-                Ok::<_, kube::Error>(())
-            };
-            if let Err(error) = sweep.await {
-                tracing::warn!(%error, "cannot delete old usage records");
-            }
-            tokio::time::sleep(EXPIRY_INTERVAL).await;
+    /// Files a record, and gives it the corrections that now cover it.
+    pub(super) async fn refresh(&self, agent: &Key, month: &str) -> kube::Result<()> {
+        self.amend(agent, month, None, |_| {}).await
+    }
+
+    /// Of one namespace, or of all.
+    pub async fn of_month(
+        &self,
+        namespace: Option<&str>,
+        month: &str,
+    ) -> kube::Result<Vec<ClusterUsageRecordSpec>> {
+        let this_month = format!("{MONTH_LABEL}={month}");
+        let mut teams = Vec::new();
+        if let Some(namespace) = namespace {
+            let api = Api::namespaced(self.client.clone(), namespace);
+            teams = api.list(&ListParams::default().labels(&this_month)).await?.items;
         }
+        let mut filed = Vec::new();
+        if self.scope.is_cluster_wide() {
+            let selector = namespace.map_or(this_month.clone(), |only| {
+                format!("{this_month},{NAMESPACE_LABEL}={only}")
+            });
+            filed = Api::all(self.client.clone())
+                .list(&ListParams::default().labels(&selector))
+                .await?
+                .items;
+        }
+        Ok(merge_records(filed, teams))
+    }
+
+    /// `day` is the last on which the change has spend.
+    async fn amend(
+        &self,
+        agent: &Key,
+        month: &str,
+        day: Option<Date>,
+        change: impl Fn(&mut UsageRecordSpec),
+    ) -> kube::Result<()> {
+        let turn = lock(&self.turns).entry(agent.clone()).or_default().clone();
+        let outcome = {
+            let _turn = turn.lock().await;
+            self.amend_alone(agent, month, day, change).await
+        };
+        let mut turns = lock(&self.turns);
+        if Arc::strong_count(&turn) == 2 {
+            turns.remove(agent);
+        }
+        outcome
+    }
+
+    async fn amend_alone(
+        &self,
+        agent: &Key,
+        month: &str,
+        day: Option<Date>,
+        change: impl Fn(&mut UsageRecordSpec),
+    ) -> kube::Result<()> {
+        let before = Copies::read(&self.client, agent, month, self.scope.is_cluster_wide()).await?;
+        let corrections = self.watches.corrections();
+        let namespace_labels = self.watches.namespace_labels(&agent.namespace);
+        let mut copies = before.clone();
+        copies.amend(|record| {
+            change(record);
+            if let Some(labels) = &namespace_labels {
+                entries::note_namespace(record, labels, day);
+            }
+            corrections::apply(record, &agent.namespace, &corrections);
+        });
+        let bill = copies.bill().clone();
+        let outcome = copies.write(&self.client, &before).await;
+
+        // The bill may have been written, though the team's copy was not.
+        let mut has_news = false;
+        self.watches.each_budget(&agent.namespace, |budget| {
+            let uncharged = |record| uncharged_rows(budget, &agent.namespace, record).map(|row| &row.spend);
+            if uncharged(before.bill()).ne(uncharged(&bill)) {
+                *lock(&self.uncharged).entry(budget.id().into()).or_default() += 1;
+                has_news = true;
+            }
+        });
+        if outcome.is_ok() && self.repricings.note(agent, &bill) {
+            self.trigger.agent(agent);
+            has_news = true;
+        }
+        if has_news {
+            self.watches
+                .each_budget(&agent.namespace, |budget| self.trigger.budget(budget));
+        }
+        outcome
     }
 }
 
-pub async fn mark_stale(client: &Client, agent: &Key, since: Timestamp) -> kube::Result<()> {
-    let records = Api::<UsageRecord>::namespaced(client.clone(), &agent.namespace);
-    let month = month_of(utc_day(since));
-    let name = record_name(agent, &month);
-    let entry = records.entry(&name).await?.or_insert(|| blank(agent, &month));
-    let mut entry = entry.and_modify(|record| _ = record.spec.stale_since.get_or_insert(since));
-    entry
-        .commit(&PostParams::default())
-        .await
-        .map_err(|error| kube::Error::Service(error.into()))
-}
-
-fn record_name(agent: &Key, month: &str) -> String {
-    format!("{}-{month}", agent.name)
-}
-
-fn blank(agent: &Key, month: &str) -> UsageRecord {
-    let spec = UsageRecordSpec {
-        agent: agent.name.clone(),
-        month: month.into(),
-        ..UsageRecordSpec::default()
-    };
-    let mut record = UsageRecord::new(&record_name(agent, month), spec);
-    let labels = [
-        (MANAGED_BY_LABEL, MANAGER),
-        (AGENT_LABEL, &agent.name),
-        (MONTH_LABEL, month),
-    ];
-    record
-        .labels_mut()
-        .extend(labels.map(|(key, value)| (key.into(), value.into())));
-    record
+/// The rows that a Budget selects, and was not charged for.
+pub fn uncharged_rows<'a>(
+    budget: &'a dyn AnyBudget,
+    namespace: &'a str,
+    record: &'a UsageRecordSpec,
+) -> impl Iterator<Item = &'a UsageRow> {
+    record.attributed_rows().filter_map(move |(row, attribution)| {
+        let spender = Spender {
+            namespace,
+            namespace_labels: record.namespace_labels_on(row.day),
+            labels: &attribution.labels,
+        };
+        (budget.selects(spender) && !attribution.budgets.iter().any(|id| id == budget.id())).then_some(row)
+    })
 }
 
 /// The first day of the month that is this many before the current one.

@@ -2,9 +2,12 @@
 
 use jiff::Timestamp;
 
-use crate::{accounting::Totals, api::StoreTotals, bundle::Opening};
+use crate::{
+    accounting::Totals,
+    api::{RETIRED, StoreTotals, lost_id},
+    bundle::Opening,
+};
 
-pub const RETIRED: &str = "retired";
 /// A volume may come back, so it keeps its own row until there are this many.
 const STORES_MAX: usize = 16;
 
@@ -13,11 +16,6 @@ const STORES_MAX: usize = 16;
 pub struct StoreReading {
     pub row: StoreTotals,
     pub opening: Opening,
-}
-
-/// The name of what a restored backup of a store lacks.
-pub fn lost_id(store: &str) -> String {
-    format!("{store}-lost")
 }
 
 /// The rows and their sum after new `readings`. The sum only ever rises, so a reading that is

@@ -11,12 +11,12 @@ use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    core::v1::{ConfigMap, PersistentVolumeClaim, Pod},
+    core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Pod},
     core::v1::{LimitRange, LimitRangeItem},
     storage::v1::StorageClass,
 };
 use kube::{
-    Api, Client, Resource,
+    Api, Client, Resource, ResourceExt,
     core::{DeserializeGuard, PartialObjectMeta},
     runtime::{
         WatchStreamExt,
@@ -25,16 +25,16 @@ use kube::{
     },
 };
 use serde::de::DeserializeOwned;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use self::{cache::Cache, delegation_graph::DelegationGraph, fragments::FragmentCache, packed::Packed};
 use super::{
     conditions::ConditionType,
-    key::{GuardedAgent, GuardedBudget, Key, Trigger},
+    key::{GuardedAgent, GuardedBudget, GuardedClusterBudget, Key, Trigger},
     scope::Scope,
 };
 use crate::{
-    api::{Agent, ModelConfig, ToolServer},
+    api::{Agent, AnyBudget, Labels, ModelConfig, PriceCorrection, Spender, ToolServer},
     bundle::{Bundle, fingerprint, paths},
     compile::{self, AGENT_LABEL, MANAGED_BY_LABEL, MANAGER, ObjectKind},
 };
@@ -45,6 +45,11 @@ pub(super) struct Watches {
     pub models: Store<DeserializeGuard<ModelConfig>>,
     pub tool_servers: Store<DeserializeGuard<ToolServer>>,
     pub budgets: Store<GuardedBudget>,
+    /// This and the next two stay empty under a Role.
+    pub cluster_budgets: Store<GuardedClusterBudget>,
+    namespaces: Store<PartialObjectMeta<Namespace>>,
+    corrections: Store<DeserializeGuard<PriceCorrection>>,
+    corrections_changed: Arc<Notify>,
     /// A Role cannot grant the reading of these.
     pub storage_classes: Option<Store<StorageClass>>,
     limit_ranges: Store<LimitRange>,
@@ -122,7 +127,7 @@ impl Watches {
             &agents,
             |agent, range| agent.namespace_name() == range.namespace,
         );
-        let storage_classes = matches!(scope, Scope::ClusterExcept(_)).then(|| {
+        let storage_classes = scope.is_cluster_wide().then(|| {
             feeds.reflect(
                 Api::all(client.clone()),
                 watcher::Config::default(),
@@ -131,6 +136,24 @@ impl Watches {
             )
         });
         let budgets = feeds.reflect_budgets(scope.api(client), everything(), &agents);
+
+        let mut cluster_budgets = reflector::store().0;
+        let mut namespaces = reflector::store().0;
+        let (corrections, mut writer) = reflector::store();
+        let corrections_changed = Arc::new(Notify::new());
+        if scope.is_cluster_wide() {
+            let config = watcher::Config::default;
+            cluster_budgets = feeds.reflect_budgets(Api::all(client.clone()), config(), &agents);
+            namespaces = feeds.reflect(Api::all(client.clone()), config(), &agents, |agent, namespace| {
+                agent.namespace_name() == namespace.name
+            });
+            let changed = corrections_changed.clone();
+            feeds.add(Api::all(client.clone()), config(), move |event| {
+                writer.apply_watcher_event(&event);
+                changed.notify_one();
+                Vec::new()
+            });
+        }
 
         let fragments = Arc::new(FragmentCache::default());
         let cache = fragments.clone();
@@ -161,6 +184,10 @@ impl Watches {
             models,
             tool_servers,
             budgets,
+            cluster_budgets,
+            namespaces,
+            corrections,
+            corrections_changed,
             storage_classes,
             limit_ranges,
             fragments,
@@ -210,9 +237,63 @@ impl Watches {
         Some((serde_json::from_str(json).ok()?, fingerprint(json.as_bytes())))
     }
 
-    pub fn budgets_in(&self, namespace: &str) -> Vec<Arc<GuardedBudget>> {
-        self.budgets
-            .state_filter(|budget| budget.meta().namespace.as_deref() == Some(namespace))
+    /// `None` if the namespace is gone, or cannot be read.
+    pub fn namespace_labels(&self, namespace: &str) -> Option<Labels> {
+        self.namespaces
+            .get(&ObjectRef::new(namespace))
+            .map(|found| found.labels().clone())
+    }
+
+    /// The namespace's Budgets, and the ClusterBudgets that select it or have an account with it.
+    pub fn each_budget(&self, namespace: &str, mut visit: impl FnMut(&dyn AnyBudget)) {
+        let own = self
+            .budgets
+            .state_filter(|budget| budget.meta().namespace.as_deref() == Some(namespace));
+        own.iter()
+            .flat_map(|budget| &budget.0)
+            .for_each(|budget| visit(budget));
+        let cluster_budgets = self.cluster_budgets.state();
+        if cluster_budgets.is_empty() {
+            return;
+        }
+        let labels = self.namespace_labels(namespace);
+        let prefix = format!("{namespace}/");
+        for budget in cluster_budgets.iter().flat_map(|budget| &budget.0) {
+            let mut accounts = budget.status.iter().flat_map(|status| &status.accounts);
+            // A namespace that is gone has no labels to go by, and its records may still change.
+            if labels
+                .as_ref()
+                .is_none_or(|labels| budget.spec.namespace_selector.matches(labels))
+                || accounts.any(|account| account.agent.starts_with(&prefix))
+            {
+                visit(budget);
+            }
+        }
+    }
+
+    pub fn selects(&self, budget: &dyn AnyBudget, agent: &Agent) -> bool {
+        let namespace = self.namespaces.get(&ObjectRef::new(agent.namespace_name()));
+        budget.selects(Spender {
+            namespace: agent.namespace_name(),
+            namespace_labels: namespace
+                .as_ref()
+                .map_or(&Labels::new(), |namespace| namespace.labels()),
+            labels: agent.labels(),
+        })
+    }
+
+    pub fn corrections(&self) -> Vec<PriceCorrection> {
+        self.corrections
+            .state()
+            .iter()
+            .flat_map(|correction| &correction.0)
+            .cloned()
+            .collect()
+    }
+
+    /// For one waiter. It may also resolve when only a status has changed.
+    pub async fn corrections_changed(&self) {
+        self.corrections_changed.notified().await
     }
 
     /// Deciding from a half-filled cache would report objects as missing.
@@ -251,19 +332,22 @@ impl Feeds {
     }
 
     /// Only a Budget's spec, and whether it is spent, concern the Agents. The rest of its status changes far more often.
-    fn reflect_budgets(
+    fn reflect_budgets<B>(
         &mut self,
-        api: Api<GuardedBudget>,
+        api: Api<DeserializeGuard<B>>,
         config: watcher::Config,
         agents: &Store<GuardedAgent>,
-    ) -> Store<GuardedBudget> {
-        let (store, mut writer) = reflector::store::<GuardedBudget>();
+    ) -> Store<DeserializeGuard<B>>
+    where
+        B: AnyBudget + Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        let (store, mut writer) = reflector::store::<DeserializeGuard<B>>();
         let known = store.clone();
         let agents = agents.clone();
         let trigger = self.trigger.clone();
         self.add(api, config, move |event| {
-            let spec = |budget: &GuardedBudget| {
-                let status = budget.0.as_ref().ok().and_then(|budget| budget.status.as_ref());
+            let spec = |budget: &DeserializeGuard<B>| {
+                let status = budget.0.as_ref().ok().and_then(B::status);
                 let exhaustion =
                     status.and_then(|status| ConditionType::BudgetExhausted.find_true(&status.conditions));
                 (
@@ -275,15 +359,21 @@ impl Feeds {
             let is_old = matches!(&event, Event::Apply(budget)
                 if known.get(&ObjectRef::from_obj(budget)).is_some_and(|old| spec(&old) == spec(budget)));
             writer.apply_watcher_event(&event);
+            let revisit =
+                |guarded: &DeserializeGuard<B>| guarded.0.iter().for_each(|budget| trigger.budget(budget));
             match &event {
                 _ if is_old => return Vec::new(),
-                Event::Apply(budget) | Event::Delete(budget) => trigger.budget(budget),
-                Event::InitDone => known.state().iter().for_each(|budget| trigger.budget(budget)),
+                Event::Apply(budget) | Event::Delete(budget) => revisit(budget),
+                Event::InitDone => known.state().iter().for_each(|budget| revisit(budget)),
                 Event::Init | Event::InitApply(_) => {}
             }
             affected(&event, &agents, |budget| {
                 keys(&agents, |agent| {
-                    agent.metadata.namespace == budget.meta().namespace
+                    budget
+                        .meta()
+                        .namespace
+                        .as_ref()
+                        .is_none_or(|own| own == agent.namespace_name())
                 })
             })
         });

@@ -103,7 +103,6 @@ fn currency(config: &Config) -> Option<&String> {
 
 fn comparable_pricing<'a>(config: &Config, model: &'a ModelConfigSpec) -> Option<&'a Pricing> {
     model
-        .pricing
-        .as_ref()
+        .cap_pricing()
         .filter(|pricing| Some(&pricing.currency) == currency(config))
 }

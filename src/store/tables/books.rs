@@ -120,7 +120,7 @@ impl Books {
         self.daily
             .entry((day, model, Attribution::clone(&call.attribution)))
             .or_default()
-            .add(&spent.spend);
+            .add(&call.daily_spend());
         Ok(())
     }
 

@@ -142,6 +142,9 @@ fn absorb(sum: &mut Call, call: &Call) {
     sum.charged = Some(sum.charge().plus(call.charge()));
     sum.reserved = sum.reserved.plus(call.reserved);
     sum.spent.spend.add(&call.spent.spend);
+    if let Some(more) = call.long_cache_write_tokens {
+        sum.long_cache_write_tokens = Some(more.saturating_add(sum.long_cache_write_tokens.unwrap_or(0)));
+    }
 }
 
 #[cfg(test)]
@@ -169,7 +172,7 @@ mod tests {
                 one_by_one.hold(&call);
                 commit.hold(&call);
                 if let Some(billed) = billed {
-                    call.settle(Bill::Due(Reported::of(Tokens::of(billed, 0, 0), true)), None);
+                    call.settle(Bill::Due(Reported::of(Tokens::of(billed, 0, 0), true)), None, None);
                     one_by_one.settle(&call);
                     commit.settle(&call);
                 }

@@ -12,7 +12,7 @@ use crate::support::{
     cluster::{Namespace, condition, kill_container},
     eventually,
     process::{CARDINAL, execute, stdout},
-    provider::{Gate, Reply, Step, text},
+    provider::{Gate, Provider, Reply, Step, text},
     resource,
 };
 
@@ -31,13 +31,13 @@ fn budget(name: &str, caps: Value) -> Value {
     )
 }
 
-fn used(budget: &Value) -> f64 {
+pub fn used(budget: &Value) -> f64 {
     budget["status"]["caps"][0]["used"]
         .as_str()
         .map_or(-1.0, |amount| amount.parse().unwrap())
 }
 
-async fn usage(args: &str) -> String {
+pub async fn usage(args: &str) -> String {
     stdout(
         &execute(
             CARDINAL,
@@ -273,9 +273,25 @@ async fn a_budget_that_selects_nothing_or_lacks_prices_says_so_and_nothing_is_sp
     assert!(namespace.provider.requests().is_empty());
 }
 
+pub fn answer_slowly(provider: &Provider) {
+    provider.under_load(|body| {
+        let limit = serde_json::from_slice::<Value>(body).unwrap()["max_tokens"]
+            .as_u64()
+            .unwrap();
+        let steps = [
+            text("Hi."),
+            Step::Sleep(std::time::Duration::from_millis(500)),
+            Step::Stop("stop"),
+            Step::Close,
+        ];
+        Reply::of(steps).billing(20, fastrand::u64(100..499).min(limit))
+    });
+}
+
 /// Sends tasks, 200 at once, until the Budget is spent. `meanwhile` runs once a third of it is.
-async fn spend_it_all(
+pub async fn spend_it_all(
     namespace: &Namespace,
+    budget: &str,
     clients: &[Client],
     cap: u64,
     meanwhile: impl Future<Output = ()>,
@@ -299,7 +315,7 @@ async fn spend_it_all(
         let is_over = |it: &Value| {
             it["status"]["caps"][0]["exhausted"] == true && it["status"]["caps"][0]["unconfirmed"] == "0"
         };
-        namespace.until("budget/sre", is_over).await;
+        namespace.until(budget, is_over).await;
         is_spent.set(true);
     });
     let billed = namespace.provider.billed_tokens();
@@ -315,18 +331,7 @@ async fn twenty_agents_spend_nearly_all_of_one_cap_and_never_more_while_pods_are
         Namespace::create("twenty").await,
         Namespace::create("cardinal-system").await,
     );
-    namespace.provider.under_load(|body| {
-        let limit = serde_json::from_slice::<Value>(body).unwrap()["max_tokens"]
-            .as_u64()
-            .unwrap();
-        let steps = [
-            text("Hi."),
-            Step::Sleep(std::time::Duration::from_millis(500)),
-            Step::Stop("stop"),
-            Step::Close,
-        ];
-        Reply::of(steps).billing(20, fastrand::u64(100..499).min(limit))
-    });
+    answer_slowly(&namespace.provider);
     let names: Vec<_> = (0..20).map(|number| format!("agent-{number}")).collect();
     let others = [
         namespace.model(json!({"maxTokens": 500})),
@@ -352,7 +357,7 @@ async fn twenty_agents_spend_nearly_all_of_one_cap_and_never_more_while_pods_are
             kill_container(&namespace.pod(name).await, "KILL").await;
         }
     };
-    spend_it_all(&namespace, &clients, 600_000, kill(&names[..3])).await;
+    spend_it_all(&namespace, "budget/sre", &clients, 600_000, kill(&names[..3])).await;
     namespace
         .patch("budget/sre", json!({"spec": {"perDay": {"tokens": 1_200_000}}}))
         .await;
@@ -361,6 +366,13 @@ async fn twenty_agents_spend_nearly_all_of_one_cap_and_never_more_while_pods_are
             budget["status"]["caps"][0]["exhausted"] == false
         })
         .await;
-    spend_it_all(&namespace, &clients[..1], 1_200_000, kill(&names[1..3])).await;
+    spend_it_all(
+        &namespace,
+        "budget/sre",
+        &clients[..1],
+        1_200_000,
+        kill(&names[1..3]),
+    )
+    .await;
     namespace.kubectl("delete agents --all").await;
 }

@@ -81,11 +81,11 @@ async fn an_official_client_streams_from_a_real_model_and_kubectl_shows_the_serv
             "STATUS",
             "MODEL",
             "TASKS",
-"RUNNING",
+            "RUNNING",
             "TOKENS",
             "COST",
             "UNREPORTED",
-"DEGRADED",
+            "DEGRADED",
             "AGE"
         ]
     );

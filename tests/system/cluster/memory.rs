@@ -68,9 +68,11 @@ async fn a_task_with_18_mb_of_results_ends_in_128_mib_and_one_cut_at_its_end_res
     assert_eq!((state(&task), whole_listings(&task, 59_000)), ("COMPLETED", 300));
 
     let round = Reply::calls(&vec![("list", json!({"key": "0-0", "bytes": 59_000})); 10]);
-    namespace
-        .provider
-        .script(vec![round; 30].into_iter().chain([Reply::held(&Gate::new()), Reply::answer()]));
+    namespace.provider.script(
+        vec![round; 30]
+            .into_iter()
+            .chain([Reply::held(&Gate::new()), Reply::answer()]),
+    );
     let mut params = message("Hi");
     params["configuration"] = json!({"returnImmediately": true});
     let (before, id) = (

@@ -1,8 +1,10 @@
 //! The chart and the image on real pods. Each test has a namespace of its own.
 
+mod bill;
 mod books;
 mod budgets;
 mod conditions;
+mod departments;
 mod fleet;
 mod gitops;
 mod health;

@@ -98,6 +98,9 @@ async fn tasks_and_totals_survive_an_upgrade_a_rollback_and_an_uninstall() {
         namespace.provider.billed_tokens()
     );
 
+    // What the earlier release spent was in the team's record alone, until this one filed it.
+    assert_eq!(namespace.filed_tokens().await, namespace.provider.billed_tokens());
+
     helm("uninstall cardinal").await;
     assert_eq!(
         namespace.get("agent/helper").await["status"]["usage"]["totalTokens"],

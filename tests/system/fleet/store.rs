@@ -194,7 +194,7 @@ async fn concurrent_tasks_are_booked_once_and_keep_their_cap(open: Open<'_>) {
         let mut calls: Vec<_> = reservation.into_iter().map(|it| it.call).collect();
         calls
             .iter_mut()
-            .for_each(|call| call.settle(Bill::Due(Reported::of(Tokens::of(100, 10, 0), true)), None));
+            .for_each(|call| call.settle(Bill::Due(Reported::of(Tokens::of(100, 10, 0), true)), None, None));
         let ending = over(working(&id), calls, "");
         let (first, second) = tokio::join!(store.end(ending.clone()), store.end(ending));
         assert!(first.is_ok() && matches!(second, Err(StoreError::NotOwner)));
@@ -467,7 +467,7 @@ async fn a_plain_task_takes_four_round_trips_with_or_without_a_cap() {
             ..acquisition(working(id), Some(id))
         };
         let mut call = store.advance(step.into()).await.unwrap().unwrap().unwrap().call;
-        call.settle(Bill::Due(Reported::of(Tokens::of(100, 10, 0), true)), None);
+        call.settle(Bill::Due(Reported::of(Tokens::of(100, 10, 0), true)), None, None);
         store.end(over(working(id), vec![call], "Hi")).await.unwrap();
         assert_eq!(distance.round_trips() - before, 4);
     }
@@ -497,7 +497,7 @@ async fn ten_replicas_that_race_for_a_cap_fill_it_exactly() {
             let reservation = store.advance(step.into()).await.unwrap().unwrap();
             let mut calls: Vec<_> = reservation.into_iter().map(|it| it.call).collect();
             for call in &mut calls {
-                call.settle(Bill::Due(Reported::of(Tokens::of(100, 20, 0), true)), None);
+                call.settle(Bill::Due(Reported::of(Tokens::of(100, 20, 0), true)), None, None);
             }
             let reserved = calls.len();
             store.end(over(working(&id), calls, "")).await.unwrap();

@@ -219,8 +219,22 @@ impl Namespace {
         agent["status"]["usage"].take()
     }
 
+    /// By the team's own records.
     pub async fn recorded_tokens(&self) -> u64 {
-        let records = self.get("usagerecords").await;
+        self.tokens_in("usagerecords").await
+    }
+
+    /// By the cluster's.
+    pub async fn filed_tokens(&self) -> u64 {
+        self.tokens_in(&format!(
+            "clusterusagerecords -l cardinal.dev/namespace={}",
+            self.name
+        ))
+        .await
+    }
+
+    async fn tokens_in(&self, records: &str) -> u64 {
+        let records = self.get(records).await;
         records["items"]
             .as_array()
             .into_iter()

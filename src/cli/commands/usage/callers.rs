@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 
 use jiff::civil::Date;
 
-use crate::{accounting::Spend, bundle::CallerSpend};
+use crate::{
+    accounting::{CostSource, Spend},
+    api::Correction,
+    bundle::CallerSpend,
+};
 
 const UNKNOWN: &str = "(unknown)";
 
@@ -69,6 +73,28 @@ impl Callers {
         });
         parts
     }
+}
+
+/// Shares a row's corrected cost among its parts, by their tokens. Stores do not say more of a caller's calls.
+pub fn apportion(correction: &Correction, parts: &[(String, Spend)]) -> Vec<Correction> {
+    let mut tokens_left: u64 = parts.iter().map(|(_, part)| part.tokens.total_tokens).sum();
+    let mut amount_left = correction.cost.amount;
+    let share = |(_, part): &(String, Spend)| {
+        let tokens = part.tokens.total_tokens;
+        let mut share = correction.clone();
+        share.cost.amount = if tokens == tokens_left {
+            amount_left
+        } else {
+            amount_left.fraction(tokens, tokens_left)
+        };
+        if parts.len() > 1 {
+            share.cost.source = CostSource::Estimate;
+        }
+        tokens_left -= tokens;
+        amount_left = amount_left.minus(share.cost.amount);
+        share
+    };
+    parts.iter().map(share).collect()
 }
 
 #[cfg(test)]

@@ -1,26 +1,31 @@
 //! `cardinal usage`: gathers spend from the records, and its callers from live agents.
 
 mod callers;
+mod focus;
 mod print;
 mod report;
 
-use std::io::{BufWriter, Write};
+use std::{
+    io::{BufWriter, Write},
+    ops::RangeInclusive,
+};
 
 use anyhow::ensure;
 use jiff::{Timestamp, ToSpan, civil::Date};
-use kube::{ResourceExt, api::ListParams};
+use kube::{Api, ResourceExt, api::ListParams};
 
 use self::{
     callers::Callers,
+    focus::Dataset,
     report::{By, Fact, Report, Stale},
 };
 use crate::{
-    accounting::utc_day,
-    api::{MONTH_LABEL, UsageRecord, month_of},
+    accounting::{Sku, utc_day},
+    api::{ClusterUsageRecordSpec, MONTH_LABEL, NAMESPACE_LABEL, Selector, Spender, merge_records, month_of},
     bundle::{CALLERS_PATH, CallerSpend},
     cli::{
         kube::{
-            cluster::{Cluster, ClusterArgs, Selection, bare_name},
+            cluster::{Cluster, ClusterArgs, Selection, bare_name, plain},
             connect::Connection,
         },
         ui::printable,
@@ -36,8 +41,8 @@ const MONTHS_NAMED_MAX: usize = 60;
 pub struct Args {
     /// Only this Agent, which may have been deleted
     agent: Option<String>,
-    /// What to group by: agent, namespace, model, day, month, label:KEY or caller. Callers are asked of
-    /// live agents, as their administrator
+    /// What to group by: agent, namespace, model, modelconfig, provider, day, month, label:KEY,
+    /// namespace-label:KEY or caller. Callers are asked of live agents, as their administrator
     #[arg(long, value_delimiter = ',', default_value = "agent")]
     by: Vec<By>,
     /// The first UTC day, as 2027-01-15; by default the first of the last day's month
@@ -51,6 +56,9 @@ pub struct Args {
     month: Option<Date>,
     #[arg(short, long, value_enum, default_value = "table")]
     output: Output,
+    /// What FOCUS calls this cluster
+    #[arg(long, value_name = "NAME", default_value = "cardinal", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    billing_account: String,
     #[command(flatten)]
     selection: Selection,
 }
@@ -60,6 +68,8 @@ enum Output {
     Table,
     Json,
     Csv,
+    /// FOCUS 1.2, as CSV, with a line for each day, Agent and model
+    Focus,
 }
 
 /// Records are by UTC day, so any other time could only be rounded in silence.
@@ -79,6 +89,10 @@ pub async fn run(mut args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
         .unwrap_or_else(|| utc_day(Timestamp::now()));
     let from = args.from.unwrap_or(to.first_of_month());
     ensure!(from <= to, "--from, {from}, is after the last day, {to}");
+    ensure!(
+        args.output != Output::Focus || args.by == [By::Agent],
+        "FOCUS has columns of its own, so it takes no --by"
+    );
     // Agents of two namespaces may share a name.
     if let Some(position) = args.by.iter().position(|by| *by == By::Agent)
         && args.selection.all_namespaces
@@ -94,17 +108,40 @@ pub async fn run(mut args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
         true => Some(ask_agents(&cluster, &args, &report).await?),
         false => None,
     };
-    add_records(&records, callers, &args.selection, &mut report);
+    let mut dataset = Dataset::default();
+    let selector = args.selection.selector.clone().unwrap_or_default();
+    report.stale = records
+        .iter()
+        .filter_map(|record| staleness(record, &selector, to))
+        .collect();
+    each_fact(&records, callers, &selector, from..=to, |fact| {
+        report.add(fact);
+        if args.output == Output::Focus {
+            dataset.add(fact);
+        }
+    });
+
     let mut out = BufWriter::new(std::io::stdout().lock());
     match args.output {
         Output::Table => print::table(&mut out, &report)?,
         Output::Json => writeln!(out, "{:#}", print::json(&report))?,
         Output::Csv => print::csv(&mut out, &report)?,
+        Output::Focus => {
+            dataset.write(&mut out, &args.billing_account)?;
+            print::notes(&report)
+                .iter()
+                .for_each(|note| eprintln!("note: {note}"));
+        }
     }
     Ok(out.flush()?)
 }
 
-async fn read_records(cluster: &Cluster, args: &Args, report: &Report) -> anyhow::Result<Vec<UsageRecord>> {
+/// The teams' records, with the cluster's for whoever may read those.
+async fn read_records(
+    cluster: &Cluster,
+    args: &Args,
+    report: &Report,
+) -> anyhow::Result<Vec<ClusterUsageRecordSpec>> {
     let firsts = report
         .from
         .first_of_month()
@@ -120,70 +157,94 @@ async fn read_records(cluster: &Cluster, args: &Args, report: &Report) -> anyhow
             .as_deref()
             .map(|name| format!("{AGENT_LABEL}={}", bare_name(name))),
     );
-    cluster
-        .list(&args.selection, &ListParams::default().labels(&terms.join(",")))
-        .await
+    let teams = ListParams::default().labels(&terms.join(","));
+    terms
+        .extend((!args.selection.all_namespaces).then(|| format!("{NAMESPACE_LABEL}={}", cluster.namespace)));
+    let filed = async {
+        match Api::all(cluster.client.clone())
+            .list(&ListParams::default().labels(&terms.join(",")))
+            .await
+        {
+            Ok(list) => Ok(list.items),
+            Err(kube::Error::Api(status)) if status.is_forbidden() || status.is_not_found() => {
+                if status.is_forbidden() && args.selection.all_namespaces {
+                    eprintln!(
+                        "note: you may not list clusterusagerecords, so namespaces that were deleted are missing"
+                    );
+                }
+                Ok(Vec::new())
+            }
+            Err(error) => Err(plain(error)),
+        }
+    };
+    let (filed, teams) = tokio::try_join!(filed, cluster.list(&args.selection, &teams))?;
+    Ok(merge_records(filed, teams))
 }
 
-fn add_records(
-    records: &[UsageRecord],
+fn each_fact(
+    records: &[ClusterUsageRecordSpec],
     mut callers: Option<Callers>,
-    selection: &Selection,
-    report: &mut Report,
+    selector: &Selector,
+    days: RangeInclusive<Date>,
+    mut visit: impl FnMut(Fact),
 ) {
-    let selects = |labels| {
-        selection
-            .selector
-            .as_ref()
-            .is_none_or(|selector| selector.matches(labels))
-    };
-    for record in records {
-        let namespace = record.metadata.namespace.as_deref().unwrap_or_default();
-        let spec = &record.spec;
-        let stale_since = spec.stale_since.filter(|since| utc_day(*since) <= report.to);
-        for (row, attribution) in spec
-            .attributed_rows()
-            .filter(|(_, attribution)| selects(&attribution.labels))
-        {
-            let agent = &spec.agent;
-            let labels = &attribution.labels;
-            let is_stale = stale_since.is_some();
+    for ClusterUsageRecordSpec { namespace, usage } in records {
+        for (row, attribution) in usage.attributed_rows() {
+            let original = &row.original();
+            if !days.contains(&row.day) || !selector.matches(&attribution.labels) || original.is_empty() {
+                continue;
+            }
             let fact = Fact {
-                namespace,
-                agent,
-                labels,
+                spender: Spender {
+                    namespace,
+                    namespace_labels: usage.namespace_labels_on(row.day),
+                    labels: &attribution.labels,
+                },
+                agent: &usage.agent,
+                sku: Sku::of(attribution),
                 day: row.day,
                 model: &row.model,
                 caller: "",
-                spend: &row.spend,
-                is_stale,
+                original,
+                correction: row.correction.as_ref(),
+                is_stale: usage
+                    .stale_since
+                    .is_some_and(|since| utc_day(since) <= *days.end()),
             };
             let Some(callers) = &mut callers else {
-                report.add(fact);
+                visit(fact);
                 continue;
             };
-            for (caller, spend) in &callers.divide(namespace, agent, row.day, &row.model, &row.spend) {
-                report.add(Fact {
+            let parts = callers.divide(namespace, &usage.agent, row.day, &row.model, original);
+            let corrections = fact
+                .correction
+                .map(|correction| callers::apportion(correction, &parts))
+                .unwrap_or_default();
+            for (index, (caller, original)) in parts.iter().enumerate() {
+                visit(Fact {
                     caller,
-                    spend,
+                    original,
+                    correction: corrections.get(index),
                     ..fact
                 });
             }
         }
-        if spec.attributions.is_empty()
-            || spec
-                .attributions
-                .iter()
-                .any(|attribution| selects(&attribution.labels))
-        {
-            let why = |since| format!("what it spent since {since:.0} may be missing");
-            report.stale.extend(stale_since.map(|since| Stale {
-                namespace: namespace.into(),
-                agent: spec.agent.clone(),
-                why: why(since),
-            }));
-        }
     }
+}
+
+fn staleness(
+    ClusterUsageRecordSpec { namespace, usage }: &ClusterUsageRecordSpec,
+    selector: &Selector,
+    last_day: Date,
+) -> Option<Stale> {
+    let since = usage.stale_since.filter(|since| utc_day(*since) <= last_day)?;
+    let is_selected =
+        usage.attributions.is_empty() || usage.attributions.iter().any(|it| selector.matches(&it.labels));
+    is_selected.then(|| Stale {
+        namespace: namespace.clone(),
+        agent: usage.agent.clone(),
+        why: format!("what it spent since {since:.0} may be missing"),
+    })
 }
 
 async fn ask_agents(cluster: &Cluster, args: &Args, report: &Report) -> anyhow::Result<Callers> {

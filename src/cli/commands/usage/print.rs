@@ -5,7 +5,10 @@ use std::io::Write;
 use serde_json::{Value, json};
 
 use super::report::{By, Report, Sum};
-use crate::cli::ui::{printable, table};
+use crate::{
+    accounting::Spend,
+    cli::ui::{printable, table},
+};
 
 const BAR_WIDTH: f64 = 20.0;
 
@@ -29,7 +32,8 @@ pub fn table(out: &mut impl Write, report: &Report) -> std::io::Result<()> {
         .iter()
         .map(|(_, sum)| size(sum))
         .fold(f64::MIN_POSITIVE, f64::max);
-    let figures = |Sum { spend, .. }: &Sum| {
+    let is_corrected = !total.corrections.is_empty();
+    let figures = |Sum { spend, original, .. }: &Sum| {
         let tokens = &spend.tokens;
         let counts = [
             tokens.input_tokens,
@@ -37,12 +41,18 @@ pub fn table(out: &mut impl Write, report: &Report) -> std::io::Result<()> {
             tokens.total_tokens,
             spend.unreported_calls,
         ];
+        let cost = |spend: &Spend| spend.cost_text().unwrap_or("unknown".into());
         counts
             .map(|count| count.to_string())
             .into_iter()
-            .chain([spend.cost_text().unwrap_or("unknown".into())])
+            .chain([cost(spend)])
+            .chain(is_corrected.then(|| cost(original)))
     };
-    let titles = ["INPUT", "OUTPUT", "TOKENS", "UNREPORTED", "COST"].map(String::from);
+    let mut titles = ["INPUT", "OUTPUT", "TOKENS", "UNREPORTED", "COST"]
+        .map(String::from)
+        .to_vec();
+    titles.extend(is_corrected.then(|| "ORIGINAL".into()));
+    let numbers = by.len()..by.len() + titles.len();
     let mut rows: Vec<Vec<String>> = vec![
         by.iter()
             .map(|by| by.to_string().to_uppercase())
@@ -72,16 +82,21 @@ pub fn table(out: &mut impl Write, report: &Report) -> std::io::Result<()> {
                 .chain(figures(total))
                 .collect(),
         );
-        table::write(out, &rows, by.len()..by.len() + 5)?;
+        table::write(out, &rows, numbers)?;
         writeln!(out, "\nFrom {from} to {to}, UTC.")?;
     }
     notes(report).iter().try_for_each(|note| writeln!(out, "{note}"))
 }
 
-fn notes(Report { total, stale, .. }: &Report) -> Vec<String> {
+pub fn notes(Report { total, stale, .. }: &Report) -> Vec<String> {
     let unreported = total.spend.unreported_calls;
     let unpriced = total.unpriced_tokens;
+    let corrections = Vec::from_iter(total.corrections.iter().map(String::as_str)).join(", ");
     let general = [
+        (
+            !corrections.is_empty(),
+            format!("The cost has these PriceCorrections, and the original is without them: {corrections}."),
+        ),
         (
             unreported > 0,
             format!("{unreported} calls ended without their usage, so the bill may be higher."),
@@ -112,6 +127,17 @@ fn notes(Report { total, stale, .. }: &Report) -> Vec<String> {
         .collect()
 }
 
+fn sum_json(sum: &Sum) -> Value {
+    let mut fields = json!(sum);
+    if !sum.corrections.is_empty() {
+        fields["originalCost"] = json!(sum.original.cost);
+        if !sum.original.other_costs.is_empty() {
+            fields["otherOriginalCosts"] = json!(sum.original.other_costs);
+        }
+    }
+    fields
+}
+
 pub fn json(
     Report {
         by,
@@ -124,18 +150,18 @@ pub fn json(
     }: &Report,
 ) -> Value {
     let row = |(key, sum): (&Vec<String>, &Sum)| {
-        let mut row = json!(sum);
+        let mut row = sum_json(sum);
         by.iter()
             .zip(key)
             .for_each(|(by, value)| row[by.to_string()] = value.as_str().into());
         row
     };
-    json!({"from": from, "to": to, "rows": rows.iter().map(row).collect::<Value>(), "total": total, "stale": stale})
+    json!({"from": from, "to": to, "rows": rows.iter().map(row).collect::<Value>(), "total": sum_json(total), "stale": stale})
 }
 
 pub fn csv(out: &mut impl Write, report: &Report) -> anyhow::Result<()> {
     let titles = "inputTokens outputTokens reasoningTokens cachedInputTokens cacheWriteTokens totalTokens \
-                  unreportedCalls cost currency costSource unpricedTokens stale otherCosts";
+                  unreportedCalls cost currency costSource unpricedTokens stale otherCosts originalCost originalCurrency";
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(
         report
@@ -145,10 +171,12 @@ pub fn csv(out: &mut impl Write, report: &Report) -> anyhow::Result<()> {
             .chain(titles.split_whitespace().map(String::from)),
     )?;
     for (key, sum) in &report.rows {
-        let fields = json!(sum);
+        let fields = sum_json(sum);
         let field = |title| match title {
             "cost" => fields["cost"]["amount"].clone(),
             "currency" => fields["cost"]["currency"].clone(),
+            "originalCost" => json!(sum.original.cost)["amount"].clone(),
+            "originalCurrency" => json!(sum.original.cost)["currency"].clone(),
             "costSource" => fields["cost"]["source"].clone(),
             "otherCosts" => sum
                 .spend
@@ -172,7 +200,7 @@ pub fn csv(out: &mut impl Write, report: &Report) -> anyhow::Result<()> {
 }
 
 /// Providers and callers choose some of the names, and a spreadsheet would run one that looks like a formula.
-fn inert(cell: String) -> String {
+pub fn inert(cell: String) -> String {
     let cell = printable(&cell);
     if cell.trim_start().starts_with(['=', '+', '-', '@']) || cell.starts_with('\t') {
         format!("'{cell}")
@@ -201,13 +229,18 @@ mod tests {
                 let spend = &serde_json::from_value(spend.clone()).unwrap();
                 let labels = &Default::default();
                 report.add(Fact {
-                    namespace: "",
+                    spender: crate::api::Spender {
+                        namespace: "",
+                        namespace_labels: labels,
+                        labels,
+                    },
                     agent: "",
-                    labels,
+                    sku: Default::default(),
                     day,
                     model,
                     caller: "",
-                    spend,
+                    original: spend,
+                    correction: None,
                     is_stale: model.starts_with('a'),
                 });
             }
@@ -219,9 +252,9 @@ mod tests {
             String::from_utf8(out).unwrap()
         };
         let lines = [
-            "'=1+1,0,0,0,0,0,20,0,1.5,EUR,provider,0,false,",
-            "'=1+1,0,0,0,0,0,10,0,1.5,USD,provider,0,false,",
-            "\"a,\"\"b\"\"\u{fffd}\",0,0,0,0,0,40,2,,,,40,true,",
+            "'=1+1,0,0,0,0,0,20,0,1.5,EUR,provider,0,false,,1.5,EUR",
+            "'=1+1,0,0,0,0,0,10,0,1.5,USD,provider,0,false,,1.5,USD",
+            "\"a,\"\"b\"\"\u{fffd}\",0,0,0,0,0,40,2,,,,40,true,,,",
         ];
         assert!(print(true).lines().skip(1).eq(lines), "{}", print(true));
         for said in [

@@ -1,21 +1,31 @@
 //! Groups spend.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    str::FromStr,
+};
 
 use jiff::civil::Date;
 use serde::Serialize;
 
-use crate::{accounting::Spend, api::month_of};
+use crate::{
+    accounting::{Sku, Spend},
+    api::{Correction, Spender, month_of},
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum By {
     Agent,
     Namespace,
     Model,
+    ModelConfig,
+    Provider,
     Day,
     Month,
     Caller,
     Label(String),
+    NamespaceLabel(String),
 }
 
 impl FromStr for By {
@@ -26,16 +36,18 @@ impl FromStr for By {
             Self::Agent,
             Self::Namespace,
             Self::Model,
+            Self::ModelConfig,
+            Self::Provider,
             Self::Day,
             Self::Month,
             Self::Caller,
         ];
-        let label = text
-            .strip_prefix("label:")
-            .filter(|key| !key.is_empty())
-            .map(|key| Self::Label(key.into()));
-        let known = plain.into_iter().find(|by| by.to_string() == text).or(label);
-        known.ok_or("use agent, namespace, model, day, month, caller or label:KEY")
+        let known = match text.split_once(':').filter(|(_, key)| !key.is_empty()) {
+            Some(("label", key)) => Some(Self::Label(key.into())),
+            Some(("namespace-label", key)) => Some(Self::NamespaceLabel(key.into())),
+            _ => plain.into_iter().find(|by| by.to_string() == text),
+        };
+        known.ok_or("use agent, namespace, model, modelconfig, provider, day, month, caller, label:KEY or namespace-label:KEY")
     }
 }
 
@@ -43,6 +55,7 @@ impl fmt::Display for By {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Label(key) => write!(formatter, "label:{key}"),
+            Self::NamespaceLabel(key) => write!(formatter, "namespace-label:{key}"),
             plain => formatter.write_str(&format!("{plain:?}").to_lowercase()),
         }
     }
@@ -50,14 +63,25 @@ impl fmt::Display for By {
 
 #[derive(Clone, Copy)]
 pub struct Fact<'a> {
-    pub namespace: &'a str,
+    pub spender: Spender<'a>,
     pub agent: &'a str,
-    pub labels: &'a BTreeMap<String, String>,
+    pub sku: Sku<'a>,
     pub day: Date,
     pub model: &'a str,
     pub caller: &'a str,
-    pub spend: &'a Spend,
+    /// At the prices of the time.
+    pub original: &'a Spend,
+    pub correction: Option<&'a Correction>,
     pub is_stale: bool,
+}
+
+impl Fact<'_> {
+    pub fn billed(&self) -> Spend {
+        match self.correction {
+            Some(correction) => self.original.costing(correction.cost.clone()),
+            None => self.original.clone(),
+        }
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -68,6 +92,12 @@ pub struct Sum {
     /// The tokens that had no price, and so are not in the cost.
     pub unpriced_tokens: u64,
     pub stale: bool,
+    /// The names of the PriceCorrections that are in the cost.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub corrections: BTreeSet<String>,
+    /// Without them.
+    #[serde(skip)]
+    pub original: Spend,
 }
 
 #[derive(Serialize)]
@@ -102,36 +132,44 @@ impl Report {
     }
 
     pub fn add(&mut self, fact: Fact) {
-        if !(self.from..=self.to).contains(&fact.day) {
-            return;
-        }
+        let Spender {
+            namespace,
+            namespace_labels,
+            labels,
+        } = fact.spender;
         let value = |by: &By| match by {
             By::Agent => fact.agent.into(),
-            By::Namespace => fact.namespace.into(),
+            By::Namespace => namespace.into(),
             By::Model => fact.model.into(),
+            By::ModelConfig => fact.sku.model_config.into(),
+            By::Provider => fact.sku.provider.into(),
             By::Day => fact.day.to_string(),
             By::Month => month_of(fact.day),
             By::Caller => fact.caller.into(),
-            By::Label(key) => fact.labels.get(key).cloned().unwrap_or_default(),
+            By::Label(key) => labels.get(key).cloned().unwrap_or_default(),
+            By::NamespaceLabel(key) => namespace_labels.get(key).cloned().unwrap_or_default(),
         };
-        let currency = fact
-            .spend
+        let billed = fact.billed();
+        let currency = billed
             .cost
             .as_ref()
             .filter(|_| self.splits_currencies)
             .map(|cost| cost.currency.clone());
+        let unpriced = if billed.is_unpriced() {
+            billed.tokens.total_tokens
+        } else {
+            0
+        };
         for sum in [
             self.rows
                 .entry(self.by.iter().map(value).chain(currency).collect())
                 .or_default(),
             &mut self.total,
         ] {
-            sum.spend.add(fact.spend);
-            let unpriced = if fact.spend.is_unpriced() {
-                fact.spend.tokens.total_tokens
-            } else {
-                0
-            };
+            sum.spend.add(&billed);
+            sum.original.add(fact.original);
+            sum.corrections
+                .extend(fact.correction.map(|correction| correction.name.clone()));
             sum.unpriced_tokens = sum.unpriced_tokens.saturating_add(unpriced);
             sum.stale |= fact.is_stale;
         }

@@ -272,7 +272,7 @@ async fn reserve(
     let model = input.model();
     let bound = input.bound(journal.history());
     let for_fallback = |input_tokens| match fallback {
-        Some(next) => Charge::at_most(input_tokens, FALLBACK_OUTPUT_TOKENS, next.spec.pricing.as_ref()),
+        Some(next) => Charge::at_most(input_tokens, FALLBACK_OUTPUT_TOKENS, next.spec.cap_pricing()),
         None => Charge::default(),
     };
     let crowds_out_fallback = fallback.is_some()

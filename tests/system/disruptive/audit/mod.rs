@@ -331,15 +331,21 @@ async fn books(namespace: &Namespace, name: &str, admin: &Client) -> judge::Book
             agent["status"]["usage"]["tasks"] == in_store["tasks"]
         })
         .await;
-    let records = namespace
-        .get(&format!("usagerecords -l cardinal.dev/agent={name}"))
-        .await;
-    let recorded = records["items"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|it| it["spec"]["total"]["totalTokens"].as_u64())
-        .sum();
+    let tokens_in = async |kind: &str| {
+        let records = namespace
+            .get(&format!("{kind} -l cardinal.dev/agent={name}"))
+            .await;
+        let totals = records["items"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|it| &it["spec"]["total"]);
+        totals
+            .filter_map(|total| total["totalTokens"].as_u64())
+            .sum::<u64>()
+    };
+    let recorded = tokens_in("clusterusagerecords").await;
+    assert_eq!(tokens_in("usagerecords").await, recorded, "{name}'s two records");
     judge::Books {
         agent: name.into(),
         tasks,

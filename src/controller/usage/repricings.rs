@@ -1,0 +1,105 @@
+//! The corrected rows of all records, by which statuses and Budgets follow the bill.
+
+use std::{collections::BTreeMap, sync::Mutex};
+
+use crate::{
+    accounting::{Attribution, Totals, utc_day},
+    api::{Agent, Labels, RETIRED, Spender, StoreTotals, UsageRecordSpec, UsageRow},
+    controller::{key::Key, lock},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Repriced {
+    pub row: UsageRow,
+    pub attribution: Attribution,
+    namespace: String,
+    namespace_labels: Labels,
+}
+
+impl Repriced {
+    pub fn spender(&self) -> Spender<'_> {
+        Spender {
+            namespace: &self.namespace,
+            namespace_labels: &self.namespace_labels,
+            labels: &self.attribution.labels,
+        }
+    }
+
+    /// Corrects an Agent's totals, if they count this row. An earlier Agent of its name may have had other stores.
+    pub fn correct(&self, totals: &mut Totals, agent: &Agent, stores: &[StoreTotals]) {
+        let row = &self.row;
+        let has = |id: &str| stores.iter().any(|store| store.id == id);
+        let is_in_its_life = agent
+            .metadata
+            .creation_timestamp
+            .as_ref()
+            .is_none_or(|created| row.day >= utc_day(created.0));
+        let is_counted = match row.ephemeral || row.store == RETIRED {
+            true => is_in_its_life && (has(&row.store) || has(RETIRED)),
+            false => has(&row.store),
+        };
+        if let Some(correction) = row.correction.as_ref().filter(|_| is_counted) {
+            totals.correct(row.day, &row.model, &row.original(), &correction.cost);
+        }
+    }
+}
+
+/// By Agent and month.
+#[derive(Default)]
+pub struct Repricings(Mutex<BTreeMap<Key, BTreeMap<String, Vec<Repriced>>>>);
+
+impl Repricings {
+    /// Returns whether the record's corrected rows have changed.
+    pub(super) fn note(&self, agent: &Key, record: &UsageRecordSpec) -> bool {
+        let corrected = record
+            .attributed_rows()
+            .filter(|(row, _)| row.correction.is_some());
+        let rows: Vec<_> = corrected
+            .map(|(row, attribution)| Repriced {
+                row: row.clone(),
+                attribution: attribution.clone(),
+                namespace: agent.namespace.clone(),
+                namespace_labels: record.namespace_labels_on(row.day).clone(),
+            })
+            .collect();
+        let mut all = lock(&self.0);
+        let months = all.entry(agent.clone()).or_default();
+        let has_changed = months.remove(&record.month).unwrap_or_default() != rows;
+        if !rows.is_empty() {
+            months.insert(record.month.clone(), rows);
+        } else if months.is_empty() {
+            all.remove(agent);
+        }
+        has_changed
+    }
+
+    pub fn of_agent(&self, agent: &Key) -> Vec<Repriced> {
+        lock(&self.0)
+            .get(agent)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .flatten()
+            .cloned()
+            .collect()
+    }
+
+    pub fn each(&self, visit: impl FnMut(&Repriced)) {
+        lock(&self.0)
+            .values()
+            .flat_map(BTreeMap::values)
+            .flatten()
+            .for_each(visit);
+    }
+
+    /// Those of one month, and of one namespace if it is given.
+    pub fn each_of(&self, namespace: Option<&str>, month: &str, visit: impl FnMut(&Repriced)) {
+        let all = lock(&self.0);
+        let agents = all
+            .iter()
+            .filter(|(agent, _)| namespace.is_none_or(|only| only == agent.namespace));
+        agents
+            .filter_map(|(_, months)| months.get(month))
+            .flatten()
+            .for_each(visit);
+    }
+}
