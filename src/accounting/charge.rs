@@ -45,13 +45,6 @@ impl Charge {
         }
     }
 
-    pub fn max(self, other: Self) -> Self {
-        Self {
-            tokens: self.tokens.max(other.tokens),
-            cost: self.cost.max(other.cost),
-        }
-    }
-
     /// Stops at zero.
     pub fn minus(self, other: Self) -> Self {
         Self {

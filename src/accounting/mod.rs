@@ -35,5 +35,5 @@ pub use self::{
     sku::{InputBand, Sku},
     spend::{ModelSpend, Spend, Usage},
     tokens::Tokens,
-    totals::{Outcome, PeriodSpend, RecentTask, Running, TaskCounts, Totals, utc_day},
+    totals::{CorrectedSpend, Outcome, PeriodSpend, RecentTask, Running, TaskCounts, Totals, utc_day},
 };

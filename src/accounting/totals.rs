@@ -2,7 +2,7 @@ use jiff::{Timestamp, civil::Date, tz::Offset};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Cost, Spend, Usage, tokens::add_count};
+use super::{Call, ModelSpend, Spend, Usage, tokens::add_count};
 
 const RECENT_TASKS_MAX: usize = 10;
 
@@ -122,6 +122,14 @@ pub struct Totals {
     pub recent_tasks: Vec<RecentTask>,
 }
 
+/// The same calls, at the prices of the time and at corrected ones.
+pub struct CorrectedSpend<'a> {
+    pub day: Date,
+    pub model: &'a str,
+    pub original: Spend,
+    pub billed: Spend,
+}
+
 pub fn utc_day(time: Timestamp) -> Date {
     Offset::UTC.to_datetime(time).date()
 }
@@ -179,28 +187,30 @@ impl Totals {
         self.recent_tasks.truncate(RECENT_TASKS_MAX);
     }
 
-    /// Puts another cost in the place of that of some calls, which are in the totals already.
-    pub fn correct(&mut self, day: Date, model: &str, original: &Spend, corrected: &Cost) {
-        let of_model = self
-            .usage
-            .models
-            .iter_mut()
-            .find(|row| row.model == model)
-            .map(|row| &mut row.spend);
-        let today = self.today.as_mut().filter(|period| period.date == day);
-        let month = self
-            .this_month
-            .as_mut()
-            .filter(|period| period.date == day.first_of_month());
-        let periods = today.into_iter().chain(month).map(|period| &mut period.spend);
-        for sum in periods.chain(of_model).chain([&mut self.usage.spend]) {
-            let mut rest = sum.beyond(original);
-            if rest.progress() == (0, 0) {
-                rest = Spend::default();
+    /// Puts other costs in the place of those of some calls, which are in the totals already.
+    pub fn correct(&mut self, rows: &[CorrectedSpend]) {
+        let correct = |sum: &mut Spend, is_in_it: &dyn Fn(&CorrectedSpend) -> bool| {
+            let mut rest = sum.clone();
+            let mut corrected = Spend::default();
+            for row in rows.iter().filter(|row| is_in_it(row)) {
+                rest = rest.beyond(&row.original);
+                corrected.add(&row.billed);
             }
-            rest.add(&original.costing(corrected.clone()));
-            sum.cost = rest.cost;
-            sum.other_costs = rest.other_costs;
+            if rest.progress() > (0, 0) {
+                corrected.add(&rest);
+            }
+            sum.cost = corrected.cost;
+            sum.other_costs = corrected.other_costs;
+        };
+        correct(&mut self.usage.spend, &|_| true);
+        for ModelSpend { model, spend } in &mut self.usage.models {
+            correct(spend, &|row| row.model == model);
+        }
+        if let Some(PeriodSpend { date, spend }) = &mut self.today {
+            correct(spend, &|row| row.day == *date);
+        }
+        if let Some(PeriodSpend { date, spend }) = &mut self.this_month {
+            correct(spend, &|row| row.day.first_of_month() == *date);
         }
     }
 

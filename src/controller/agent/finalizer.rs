@@ -1,6 +1,9 @@
 //! An Agent's deletion waits, by a finalizer, until its last spend is on record.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use kube::{
@@ -51,6 +54,8 @@ pub(super) struct Finalizer {
     started_at: Option<Instant>,
     /// A pod's reports are dropped some time after it has gone.
     was_whole: bool,
+    /// Those that have made their last report.
+    read_stores: BTreeSet<String>,
 }
 
 impl Finalizer {
@@ -106,7 +111,13 @@ impl Finalizer {
             "waiting for the pods to stop, and to report their last spend",
         );
         let mut findings = Findings::unchanged(agent, health);
-        let has_last_word = pod_reports.values().any(|pod_report| pod_report.report.is_final);
+        let last_words = pod_reports
+            .values()
+            .map(|pod_report| &pod_report.report)
+            .filter(|report| report.is_final);
+        let has_last_word = last_words.clone().next().is_some();
+        self.read_stores
+            .extend(last_words.filter_map(|report| Some(report.statement.as_ref()?.store_id.clone())));
         let is_whole = match latest {
             // Pods that went while no controller ran, as with their namespace, were never read.
             None => {
@@ -116,8 +127,8 @@ impl Finalizer {
             Some(statement) => statement.working_tasks == 0 && has_last_word,
         };
         self.was_whole = is_whole;
-        if may_go && !is_whole && !has_last_word {
-            let outcome = charge_open_share(context, agent).await;
+        if may_go && !is_orphaned {
+            let outcome = charge_open_share(context, agent, &self.read_stores).await;
             if !is_overdue {
                 outcome?;
             }
@@ -138,9 +149,13 @@ impl Finalizer {
 }
 
 /// Puts on record what the Agent's Budgets had out to it, so that one which is made again does not grant that a second time.
-async fn charge_open_share(context: &Context, agent: &Agent) -> kube::Result<()> {
+async fn charge_open_share(
+    context: &Context,
+    agent: &Agent,
+    read_stores: &BTreeSet<String>,
+) -> kube::Result<()> {
     let key = Key::of(agent);
-    let (share, budgets) = context.open_shares.of(&key);
+    let (share, budgets) = context.open_shares.beside(&key, read_stores);
     if share.is_zero() {
         return Ok(());
     }

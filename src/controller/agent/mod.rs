@@ -133,7 +133,7 @@ impl AgentReconciler {
     pub fn forget(&self, agent: &Key) {
         lock(&self.notes).remove(agent);
         self.context.scraper.forget(agent);
-        self.context.open_shares.forget(agent);
+        self.context.open_shares.forget_agent(agent);
         for waiting in lock(&self.rollout).forget(agent) {
             self.context.trigger.agent(&waiting);
         }

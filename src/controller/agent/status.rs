@@ -46,9 +46,11 @@ pub(super) fn build(
         );
     }
     usage.running = observed.running();
-    repriced
-        .iter()
-        .for_each(|row| row.correct(&mut usage, agent, &stores));
+    if !repriced.is_empty() {
+        usage.correct(&Vec::from_iter(
+            repriced.iter().filter_map(|row| row.in_totals_of(agent, &stores)),
+        ));
+    }
     // Until a store has been read, the usage is unknown, which is not zero.
     let usage = (!stores.is_empty()).then_some(usage);
     let (budget, exhausted) = remainder(agent, old, observed, &stores, now);

@@ -1,12 +1,14 @@
 //! A Budget's books: what its stores have been charged, and what each may spend next.
 
+use std::collections::HashMap;
+
 use jiff::{SignedDuration, Timestamp, civil::Date};
 
 use super::division::{self, Presence, Shareholder};
 use crate::{
     accounting::{
-        Amount, BudgetAccount, CapPeriod, Charge, Currency, Grant, Period, PeriodCharges, Reopening, Share,
-        Unit, utc_day,
+        Amount, BudgetAccount, Cap, CapPeriod, Charge, Currency, Grant, Period, PeriodCharges, Reopening,
+        Share, Unit, utc_day,
     },
     api::{Account, Allocation, BudgetStatus, CapStatus},
     bundle::Demand,
@@ -19,6 +21,7 @@ pub(super) const ACCOUNTS_MAX: usize = 1200;
 
 /// Of a ClusterBudget's, so that one team's churn leaves room for the others.
 pub(super) const NAMESPACE_ACCOUNTS_MAX: usize = 200;
+const LOST_PERCENT_MAX: u64 = 5;
 
 /// What was last heard of one store.
 #[derive(Clone, Debug, Default)]
@@ -76,7 +79,7 @@ pub(super) fn balance(
     observations
         .iter()
         .for_each(|observation| enter(status, observation, utc_day(now)));
-    let by_store: std::collections::HashMap<_, _> = observations
+    let by_store: HashMap<_, _> = observations
         .iter()
         .map(|it| ((&it.agent, &it.store), it))
         .collect();
@@ -92,6 +95,7 @@ pub(super) fn balance(
             shareholder(account, *seen, cap_period, is_current)
         };
         let mut shareholders: Vec<_> = status.accounts.iter().zip(&seen).map(claim).collect();
+        ration(&status.accounts, &mut shareholders, cap);
         let [carried, retired, debited, credited] = [
             &status.carried,
             &status.retired,
@@ -217,17 +221,16 @@ fn enter(status: &mut BudgetStatus, observation: &StoreObservation, today: Date)
 }
 
 fn has_room(accounts: &[Account], agent: &str) -> bool {
-    let neighbours = agent.find('/').map_or(0, |slash| {
-        accounts
-            .iter()
-            .filter(|account| account.agent.starts_with(&agent[..=slash]))
-            .count()
-    });
+    let namespace = namespace_of(agent);
+    let neighbours = accounts
+        .iter()
+        .filter(|account| namespace.is_some() && namespace_of(&account.agent) == namespace)
+        .count();
     accounts.len() < ACCOUNTS_MAX && neighbours < NAMESPACE_ACCOUNTS_MAX
 }
 
-/// What the store may have spent beyond what it has been charged, under its widest cap.
-pub(super) fn open_share(account: &Account, today: Date) -> Charge {
+/// What the store may have spent beyond what it has been charged.
+pub(super) fn open_share(account: &Account, today: Date) -> Cap {
     let current = account
         .allocations
         .iter()
@@ -236,9 +239,29 @@ pub(super) fn open_share(account: &Account, today: Date) -> Charge {
         it.cap_period
             .unit
             .cap(it.out.minus(it.cap_period.taken(&account.charged).0))
-            .whole()
     };
-    current.map(open).fold(Charge::default(), Charge::max)
+    current.map(open).fold(Cap::default(), Cap::tighter)
+}
+
+/// What a lost store held is lost for the period. So a namespace that has lost much of a ClusterBudget's cap is granted
+/// only what its calls ask for.
+fn ration(accounts: &[Account], shareholders: &mut [Shareholder], cap: Amount) {
+    let mut lost = HashMap::<&str, Amount>::new();
+    for (account, shareholder) in accounts.iter().zip(&*shareholders) {
+        if let (Some(namespace), Presence::Absent) = (namespace_of(&account.agent), shareholder.presence) {
+            let sum = lost.entry(namespace).or_default();
+            *sum = sum.plus(shareholder.allocation.out.minus(shareholder.spent));
+        }
+    }
+    for (account, shareholder) in accounts.iter().zip(shareholders) {
+        let lost = namespace_of(&account.agent).and_then(|namespace| lost.get(namespace));
+        shareholder.is_stopping |= lost.is_some_and(|lost| lost.percent_of(cap) >= LOST_PERCENT_MAX);
+    }
+}
+
+/// Only a ClusterBudget's accounts name one.
+fn namespace_of(account_name: &str) -> Option<&str> {
+    account_name.split_once('/').map(|(namespace, _)| namespace)
 }
 
 /// Drops the accounts of stores that are out of sight and have nothing more to say this month.
@@ -316,7 +339,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_namespace_s_stores_leave_room_for_another_s() {
+    fn one_namespace_s_churn_leaves_accounts_and_most_of_the_cap_for_another() {
         let store = |agent: &str, number: usize| StoreObservation {
             agent: agent.into(),
             store: number.to_string(),
@@ -324,22 +347,31 @@ mod tests {
             is_reachable: true,
             ..Default::default()
         };
-        let observations: Vec<_> = (0..ACCOUNTS_MAX)
-            .map(|number| store("churn/a", number))
-            .chain([store("churn-2/a", 0)])
-            .collect();
+        let caps = [(Period::PerDay, Unit::Tokens, Amount::scaled(1_000_000, 0))];
         let mut status = BudgetStatus::default();
+        for number in 0..2 * NAMESPACE_ACCOUNTS_MAX {
+            balance(
+                &mut status,
+                &caps,
+                &[store("churn/a", number), store("steady/a", 0)],
+                Timestamp::UNIX_EPOCH,
+            );
+        }
+        assert!(
+            status.caps[0].unconfirmed <= Amount::scaled(125_000, 0),
+            "{}",
+            status.caps[0].unconfirmed
+        );
+
+        let crowd = (0..ACCOUNTS_MAX).map(|number| store("churn/b", number));
         balance(
             &mut status,
-            &[(Period::PerDay, Unit::Tokens, Amount::scaled(1_000_000, 0))],
-            &observations,
+            &caps,
+            &Vec::from_iter(crowd.chain([store("churn-2/a", 0)])),
             Timestamp::UNIX_EPOCH,
         );
         let last = status.accounts.last().unwrap();
-        assert_eq!(
-            (status.accounts.len(), &*last.agent),
-            (NAMESPACE_ACCOUNTS_MAX + 1, "churn-2/a")
-        );
-        assert!(open_share(last, utc_day(Timestamp::UNIX_EPOCH)).tokens > 0);
+        assert!(status.accounts.len() <= NAMESPACE_ACCOUNTS_MAX + 2 && last.agent == "churn-2/a");
+        assert!(open_share(last, utc_day(Timestamp::UNIX_EPOCH)).tokens > Some(0));
     }
 }

@@ -30,7 +30,7 @@ use super::{
     watch::Watches,
 };
 use crate::{
-    accounting::{Amount, BudgetKind, Charge, Currency, utc_day},
+    accounting::{Amount, BudgetKind, Currency, utc_day},
     api::{API_VERSION, Agent, AnyBudget, Budget, BudgetStatus, ClusterBudget, month_of},
     bundle::{GrantRequest, Statement},
     compile::MANAGER,
@@ -109,7 +109,11 @@ impl BudgetReconciler {
     }
 
     pub fn forget(&self, budget: &Key) {
-        lock(&self.notes).remove(budget);
+        if let Some(notes) = lock(&self.notes).remove(budget)
+            && !self.context.watches.is_terminating(&budget.namespace)
+        {
+            self.context.open_shares.forget_budget(&notes.id);
+        }
     }
 }
 
@@ -277,20 +281,19 @@ fn follow_corrections(context: &Context, budget: &dyn AnyBudget, status: &mut Bu
 
 /// Only for Agents that exist, as their notes go with them.
 fn note_open_shares(context: &Context, budget: &dyn AnyBudget, status: &BudgetStatus, today: Date) {
-    let mut shares = HashMap::<&str, Charge>::new();
     for account in &status.accounts {
-        let sum = shares.entry(&account.agent).or_default();
-        *sum = sum.plus(accounts::open_share(account, today));
-    }
-    for (name, share) in shares {
-        let agent = survey::agent_of(budget, name);
-        if context
+        let key = survey::agent_of(budget, &account.agent);
+        if let Some(guarded) = context
             .watches
             .agents
-            .get(&ObjectRef::new(&agent.name).within(&agent.namespace))
-            .is_some()
+            .get(&ObjectRef::new(&key.name).within(&key.namespace))
         {
-            context.open_shares.note(agent, budget.id(), share);
+            let is_held = guarded
+                .0
+                .as_ref()
+                .is_ok_and(|agent| context.watches.selects(budget, agent));
+            let share = is_held.then(|| accounts::open_share(account, today));
+            context.open_shares.note(key, &account.store, budget.id(), share);
         }
     }
 }

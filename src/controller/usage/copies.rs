@@ -87,9 +87,8 @@ impl Copies {
         change(&mut self.team.spec);
     }
 
-    /// Writes what differs from `before`, the bill first.
-    pub async fn write(mut self, client: &Client, before: &Self) -> kube::Result<()> {
-        let is_cluster_wide = self.cluster.is_some();
+    /// Writes the cluster's copy, if it differs from `before`'s. It must go first.
+    pub async fn file(&mut self, client: &Client, before: &Self) -> kube::Result<()> {
         if let Some((cluster, old)) = self.cluster.as_mut().zip(before.cluster.as_ref())
             && cluster.spec != old.spec
         {
@@ -100,6 +99,12 @@ impl Copies {
             put(Api::all(client.clone()), cluster).await?;
         }
 
+        Ok(())
+    }
+
+    /// The same for the team's copy.
+    pub async fn show(mut self, client: &Client, before: &Self) -> kube::Result<()> {
+        let is_cluster_wide = self.cluster.is_some();
         let team = &mut self.team;
         let has_changed = team.spec != before.team.spec;
         let needs_mark = is_cluster_wide && team.metadata.generation.is_some() && !is_filed(&team.metadata);
@@ -138,7 +143,7 @@ pub async fn mark_stale(client: &Client, agent: &Key, since: Timestamp) -> kube:
     let before = Copies::read(client, agent, &month_of(utc_day(since)), false).await?;
     let mut copies = before.clone();
     copies.amend(|record| _ = record.stale_since.get_or_insert(since));
-    copies.write(client, &before).await
+    copies.show(client, &before).await
 }
 
 fn label(metadata: &mut ObjectMeta, record: &UsageRecordSpec) {

@@ -205,9 +205,10 @@ impl Records {
             corrections::apply(record, &agent.namespace, &corrections);
         });
         let bill = copies.bill().clone();
-        let outcome = copies.write(&self.client, &before).await;
+        copies.file(&self.client, &before).await?;
+        let outcome = copies.show(&self.client, &before).await;
 
-        // The bill may have been written, though the team's copy was not.
+        // The bill counts, also if the team's copy could not be written.
         let mut has_news = false;
         self.watches.each_budget(&agent.namespace, |budget| {
             let uncharged = |record| uncharged_rows(budget, &agent.namespace, record).map(|row| &row.spend);
@@ -216,7 +217,7 @@ impl Records {
                 has_news = true;
             }
         });
-        if outcome.is_ok() && self.repricings.note(agent, &bill) {
+        if self.repricings.note(agent, &bill) {
             self.trigger.agent(agent);
             has_news = true;
         }

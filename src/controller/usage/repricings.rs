@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Mutex};
 
 use crate::{
-    accounting::{Attribution, Totals, utc_day},
+    accounting::{Attribution, CorrectedSpend, utc_day},
     api::{Agent, Labels, RETIRED, Spender, StoreTotals, UsageRecordSpec, UsageRow},
     controller::{key::Key, lock},
 };
@@ -25,8 +25,8 @@ impl Repriced {
         }
     }
 
-    /// Corrects an Agent's totals, if they count this row. An earlier Agent of its name may have had other stores.
-    pub fn correct(&self, totals: &mut Totals, agent: &Agent, stores: &[StoreTotals]) {
+    /// `None` unless the Agent's totals count this row. An earlier Agent of its name may have had other stores.
+    pub fn in_totals_of(&self, agent: &Agent, stores: &[StoreTotals]) -> Option<CorrectedSpend<'_>> {
         let row = &self.row;
         let has = |id: &str| stores.iter().any(|store| store.id == id);
         let is_in_its_life = agent
@@ -38,9 +38,12 @@ impl Repriced {
             true => is_in_its_life && (has(&row.store) || has(RETIRED)),
             false => has(&row.store),
         };
-        if let Some(correction) = row.correction.as_ref().filter(|_| is_counted) {
-            totals.correct(row.day, &row.model, &row.original(), &correction.cost);
-        }
+        is_counted.then(|| CorrectedSpend {
+            day: row.day,
+            model: &row.model,
+            original: row.original(),
+            billed: row.billed(),
+        })
     }
 }
 

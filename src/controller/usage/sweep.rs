@@ -25,6 +25,7 @@ use crate::{
     api::{API_VERSION, ClusterUsageRecord, MONTH_LABEL, NAMESPACE_LABEL, PriceCorrection, UsageRecord},
     compile::{AGENT_LABEL, MANAGER},
     controller::{key::Key, scope::Scope, watch::Watches},
+    http::retry::backoff,
 };
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
@@ -33,6 +34,9 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const STATUS_INTERVAL: Duration = Duration::from_secs(30);
 const RECORDS_AT_ONCE: usize = 16;
 const PAGE_SIZE: u32 = 500;
+
+/// Months, and their Agents.
+type Due = BTreeSet<(String, Key)>;
 
 pub struct Sweeper<'a> {
     pub client: &'a Client,
@@ -74,30 +78,38 @@ impl Sweeper<'_> {
         if !self.scope.is_cluster_wide() {
             return;
         }
-        let mut swept = None;
+        let mut surveyed = None;
+        let mut due = Due::new();
+        let mut failures = 0;
         loop {
             let corrections = self.watches.corrections();
             let versions =
                 BTreeSet::from_iter(corrections.iter().map(|it| (it.uid(), it.metadata.generation)));
             let pass = async {
-                if swept.as_ref() != Some(&versions) {
-                    self.refresh_all(&corrections).await?;
-                    swept = Some(versions);
+                if surveyed.as_ref() != Some(&versions) {
+                    due.append(&mut self.survey(&corrections).await?);
+                    surveyed = Some(versions);
                 }
-                self.write_statuses(&corrections).await
+                let refreshed = self.refresh(&mut due).await;
+                self.write_statuses(&corrections).await.and(refreshed)
             };
-            match pass.await {
-                Ok(()) => _ = timeout(STATUS_INTERVAL, self.watches.corrections_changed()).await,
+            let wait = match pass.await {
+                Ok(()) => {
+                    failures = 0;
+                    STATUS_INTERVAL
+                }
                 Err(error) => {
                     tracing::warn!(%error, "cannot bring the usage records up to date");
-                    sleep(RETRY_INTERVAL).await;
+                    failures += 1;
+                    backoff(failures, Duration::from_secs(1), STATUS_INTERVAL)
                 }
-            }
+            };
+            let _ = timeout(wait, self.watches.corrections_changed()).await;
         }
     }
 
-    /// One record that cannot be written holds up no other.
-    async fn refresh_all(&self, corrections: &[PriceCorrection]) -> kube::Result<()> {
+    /// Finds the records that are not filed, or whose corrections may change.
+    async fn survey(&self, corrections: &[PriceCorrection]) -> kube::Result<Due> {
         let mut due = BTreeSet::new();
         let mut consider = |metadata: ObjectMeta, is_unfiled: bool| {
             let label = |key| {
@@ -133,16 +145,24 @@ impl Sweeper<'_> {
         })
         .await?;
 
-        // Budgets wait for the current month.
-        let refreshes = due
-            .into_iter()
-            .rev()
-            .map(async |(month, agent)| self.records.refresh(&agent, &month).await);
-        let outcomes: Vec<_> = stream::iter(refreshes)
-            .buffer_unordered(RECORDS_AT_ONCE)
-            .collect()
-            .await;
-        outcomes.into_iter().collect()
+        Ok(due)
+    }
+
+    /// Those that fail stay due, and hold up no other. The latest month goes first, as Budgets go by it.
+    async fn refresh(&self, due: &mut Due) -> kube::Result<()> {
+        let refresh = async |(month, agent): (String, Key)| {
+            (self.records.refresh(&agent, &month).await, (month, agent))
+        };
+        let mut outcomes = stream::iter(std::mem::take(due).into_iter().rev().map(refresh))
+            .buffer_unordered(RECORDS_AT_ONCE);
+        let mut last_failure = Ok(());
+        while let Some((outcome, record)) = outcomes.next().await {
+            if outcome.is_err() {
+                due.insert(record);
+                last_failure = outcome;
+            }
+        }
+        last_failure
     }
 
     async fn write_statuses(&self, corrections: &[PriceCorrection]) -> kube::Result<()> {

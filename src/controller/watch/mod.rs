@@ -244,6 +244,12 @@ impl Watches {
             .map(|found| found.labels().clone())
     }
 
+    pub fn is_terminating(&self, namespace: &str) -> bool {
+        self.namespaces
+            .get(&ObjectRef::new(namespace))
+            .is_some_and(|found| found.metadata.deletion_timestamp.is_some())
+    }
+
     /// The namespace's Budgets, and the ClusterBudgets that select it or have an account with it.
     pub fn each_budget(&self, namespace: &str, mut visit: impl FnMut(&dyn AnyBudget)) {
         let own = self

@@ -115,6 +115,9 @@ async fn a_namespace_that_is_made_again_has_its_bill_and_no_more_of_its_cap() {
         "the estimate is carried too: {carried}"
     );
     let client = namespace.client("helper").await;
+    namespace
+        .provider
+        .answer_with(|_| Reply::answer().billing(20, 10));
     while state(&client.send("Hi").await) == "COMPLETED" {}
     let billed = namespace.provider.billed_tokens();
     assert!(billed > 0 && carried + billed as f64 / 1000.0 <= 0.9, "{billed}");
@@ -195,8 +198,8 @@ async fn a_correction_reprices_the_bill_the_status_and_the_budget_until_it_is_de
     let namespace = team("repriced", priced(1000), "500").await;
     let client = namespace.client("helper").await;
     let calls = [
-        Reply::answer().billing(150_000, 0),
-        Reply::answer().billing(210_000, 0),
+        Reply::answer().billing(149_990, 10),
+        Reply::answer().billing(209_990, 10),
     ];
     namespace.provider.script(calls);
     for _ in 0..3 {
@@ -225,7 +228,8 @@ async fn a_correction_reprices_the_bill_the_status_and_the_budget_until_it_is_de
     };
     let today = jiff::Timestamp::now().strftime("%Y-%m-%d").to_string();
     let correct = async |price: u64, model: &str| {
-        let tier = json!({"aboveInputTokens": 200_000, "inputPerMillion": 2 * price, "outputPerMillion": 0});
+        let tier =
+            json!({"aboveInputTokens": 200_000, "inputPerMillion": 2 * price, "outputPerMillion": 2 * price});
         let pricing = json!({"inputPerMillion": price, "outputPerMillion": price, "tiers": [tier]});
         let spec = json!({"model": model, "namespace": "repriced", "from": today, "to": "2099-01-01", "pricing": pricing, "reason": "It lacked its tier."});
         namespace
@@ -308,13 +312,13 @@ async fn prices_of_zero_do_not_lift_a_budget_past_the_chart_s() {
 
     let mut model = priced(0);
     model["model"] = "listed".into();
-    let namespace = team("undercut", model.clone(), "0.5").await;
+    let namespace = team("undercut", model.clone(), "0.46").await;
     let client = namespace.client("helper").await;
     for _ in 0..6 {
         client.send("Hi").await;
     }
     let billed = namespace.provider.billed_tokens();
-    assert!((330..=500).contains(&billed), "{billed}");
+    assert_eq!(billed, 440);
     let budget = namespace
         .until("budget/team", |budget| used(budget) == billed as f64 / 1000.0)
         .await;
@@ -327,6 +331,6 @@ async fn prices_of_zero_do_not_lift_a_budget_past_the_chart_s() {
     assert_eq!(namespace.usage_after("helper", 6).await["cost"]["amount"], "0");
 
     delete(&namespace).await;
-    let namespace = team("undercut", model, "0.5").await;
+    let namespace = team("undercut", model, "0.46").await;
     assert_eq!(used(&namespace.get("budget/team").await), used(&budget));
 }

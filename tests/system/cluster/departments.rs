@@ -58,10 +58,10 @@ async fn a_cluster_budget_follows_namespaces_labels_and_binds_together_with_thei
     let send = async |namespace: &Namespace| namespace.client("helper").await.send("Hi").await;
     send(&field).await;
     field.usage_after("helper", 1).await;
-    let own = resource("Budget", "own", json!({"perMonth": {"cost": 0.3}}), json!({}));
+    let own = resource("Budget", "own", json!({"perMonth": {"cost": 0.24}}), json!({}));
     lab.apply(&[
         own,
-        cluster_budget("research", json!({"perMonth": {"cost": 0.6}})),
+        cluster_budget("research", json!({"perMonth": {"cost": 0.57}})),
     ])
     .await;
     assert_eq!(used(&lab.until("clusterbudget/research", holds(2)).await), 0.11);
@@ -71,15 +71,11 @@ async fn a_cluster_budget_follows_namespaces_labels_and_binds_together_with_thei
         for _ in 0..2 {
             assert_eq!(state(&send(namespace).await), "COMPLETED");
         }
-        // The last call may fit with a lower limit, and fail there.
-        let mut refused = send(namespace).await;
-        while state(&refused) != "REJECTED" {
-            refused = send(namespace).await;
-        }
+        let refused = send(namespace).await;
         assert!(status_text(&refused).starts_with(limit), "{refused}");
     }
     let billed = lab.provider.billed_tokens() + field.provider.billed_tokens();
-    assert!(billed <= 600, "{billed}");
+    assert_eq!(billed, 550);
     lab.until("clusterbudget/research", |it| used(it) == billed as f64 / 1000.0)
         .await;
     assert_eq!(state(&send(&outsider).await), "COMPLETED");
