@@ -265,7 +265,7 @@ async fn a_correction_reprices_the_bill_the_status_and_the_budget_until_it_is_de
     );
     let focus = usage("-n repriced -o focus").await;
     assert!(
-        focus.contains(",Usage,") && focus.contains("priced again,USD,210.0,"),
+        focus.contains(",Usage,") && focus.contains("priced again\",USD,210.0,"),
         "{focus}"
     );
 
