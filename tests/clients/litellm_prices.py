@@ -19,6 +19,8 @@ models = [
     name
     for name, entry in entries.items()
     if entry.get("mode") == "chat" and entry.get("litellm_provider") in MAKERS and "input_cost_per_token" in entry
+    # Its calculator would take the other entry.
+    if f"{entry['litellm_provider']}/{name}" not in entries
 ]
 printed = subprocess.run([sys.argv[1], "prices", "-f", table, "-o", "json", *models], capture_output=True, check=True)
 

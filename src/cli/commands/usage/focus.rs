@@ -53,13 +53,16 @@ struct Line {
     effective_cost: String,
     contracted_cost: String,
     list_cost: String,
-    pricing_quantity: Option<String>,
-    pricing_unit: Option<&'static str>,
-    consumed_quantity: Option<String>,
-    consumed_unit: Option<&'static str>,
+    pricing_quantity: String,
+    pricing_unit: &'static str,
+    consumed_quantity: String,
+    consumed_unit: &'static str,
+    /// Always empty. The validator cannot check a quantity without it.
+    commitment_discount_status: Option<String>,
     provider_name: String,
     publisher_name: String,
     invoice_issuer_name: String,
+    invoice_id: Option<String>,
     service_name: String,
     service_category: &'static str,
     service_subcategory: &'static str,
@@ -170,7 +173,12 @@ impl Line {
             billing_period_end: midnight(Period::PerMonth.next(*day)),
             charge_period_start: midnight(*day),
             charge_period_end: midnight(Period::PerDay.next(*day)),
+            charge_category: "Usage",
             charge_frequency: "Usage-Based",
+            pricing_quantity: decimal(Amount::default()),
+            pricing_unit: "1000000 Tokens",
+            consumed_quantity: decimal(Amount::default()),
+            consumed_unit: "Tokens",
             charge_description: format!("Tokens of {model}"),
             provider_name: provider.clone(),
             publisher_name: provider.clone(),
@@ -194,11 +202,8 @@ impl Line {
     fn usage(&self, spend: &Spend) -> impl Iterator<Item = Self> {
         let nothing = Spend::default();
         let line = move |spend: &Spend, cost: Option<&Cost>| Self {
-            charge_category: "Usage",
-            pricing_quantity: Some(decimal(Amount::scaled(spend.tokens.total_tokens, 6))),
-            pricing_unit: Some("1000000 Tokens"),
-            consumed_quantity: Some(decimal(Amount::scaled(spend.tokens.total_tokens, 0))),
-            consumed_unit: Some("Tokens"),
+            pricing_quantity: decimal(Amount::scaled(spend.tokens.total_tokens, 6)),
+            consumed_quantity: decimal(Amount::scaled(spend.tokens.total_tokens, 0)),
             input_tokens: spend.tokens.input_tokens,
             cached_input_tokens: spend.tokens.cached_input_tokens,
             cache_write_tokens: spend.tokens.cache_write_tokens,
@@ -216,7 +221,7 @@ impl Line {
         )
     }
 
-    /// What a correction adds or takes off, in each currency. It is in the period that it corrects, and so has no class.
+    /// What a correction adds or takes off, in each currency. It is in the period that it corrects, and so FOCUS takes it for plain usage.
     fn adjustments(&self, subject: &Subject, Sums { original, billed, .. }: &Sums) -> Vec<Self> {
         let Some((name, _)) = &subject.correction else {
             return Vec::new();
@@ -234,7 +239,6 @@ impl Line {
                 decimal(after.minus(before))
             };
             Self {
-                charge_category: "Adjustment",
                 charge_description: format!("{}, priced again", self.charge_description),
                 price_correction: Some(name.clone()),
                 ..self.costing(Some(cost), difference)
