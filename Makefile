@@ -10,7 +10,7 @@ in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(
 
 BENCH := CARDINAL_PROGRAM=$(abspath $(TARGET))/dist/cardinal cargo bench --locked --bench cardinal
 LOCAL_SECTIONS := speed memory growth storage replicas interfaces tokenizer trees commands
-CLUSTER_SECTIONS := installed fleet fleet-growth floor-growth idle pods
+CLUSTER_SECTIONS := installed fleet fleet-growth floor-growth idle bill pods
 SECTIONS := $(LOCAL_SECTIONS) $(CLUSTER_SECTIONS)
 KAGENT := --kagent-runtime=$(KAGENT_RUNTIME) --kagent-controller=$(KAGENT_CONTROLLER) --kagent-crds=$(KAGENT_CRDS)
 

@@ -9,12 +9,8 @@ use std::{
 };
 
 use axum::{Router, body::Body, http::HeaderMap};
-use cardinal::{
-    accounting::utc_day,
-    bundle::{Report, Statement, fingerprint},
-};
+use cardinal::bundle::{Report, Statement, fingerprint};
 use futures::{StreamExt, stream};
-use jiff::{Timestamp, ToSpan};
 use kube::{
     Client, ResourceExt,
     api::{DynamicObject, ListParams, Patch, PatchParams},
@@ -23,13 +19,11 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::{
-    commands,
     measure::{cpu_ms, figure, ms_since, private_mib, row, table, until},
     support::{
         agent,
         cluster::{NODE, Namespace},
         process::scratch_dir,
-        resource,
     },
     versus::fleet::{api, children_made, create_all, names, quieten_cluster, start_controller},
 };
@@ -152,28 +146,6 @@ async fn writes(namespace: &Namespace) -> f64 {
         .sum()
 }
 
-/// A month in which every Agent has spent on every day.
-async fn record_a_month(client: &Client) -> String {
-    let first = utc_day(Timestamp::now())
-        .first_of_month()
-        .saturating_sub(1.month());
-    let (month, cost) = (
-        first.strftime("%Y-%m").to_string(),
-        json!({"amount": "1.25", "currency": "USD", "source": "pricing_table"}),
-    );
-    let days = first.series(1.day()).take(first.days_in_month() as usize);
-    let spend = |day| json!({"day": day, "model": "m", "attribution": 0, "store": "a", "revision": 1, "spend": {"inputTokens": 900, "outputTokens": 100, "totalTokens": 1000, "cost": cost}});
-    let rows: Value = days.map(spend).collect();
-    let record = |name: String| {
-        let spec = json!({"agent": name, "month": month, "rows": rows, "total": {}, "attributions": [{"labels": {"team": "sre"}}]});
-        let mut record = resource("UsageRecord", &format!("{name}-{month}"), spec, json!({}));
-        record["metadata"]["labels"] = json!({"cardinal.dev/month": month, "cardinal.dev/agent": name});
-        record
-    };
-    create_all(client, NAMESPACE, names(AGENTS).map(record)).await;
-    month
-}
-
 pub async fn run() {
     let (client, namespace, dir) = (
         quieten_cluster().await,
@@ -245,27 +217,4 @@ pub async fn run() {
     }
     table(&["With 1,000 Agents", "ms"]);
     row("A report to `status.usage`", &delays);
-    let month = record_a_month(&client).await;
-    for (name, price) in [
-        ("Filing a month's records, and correcting them", 1),
-        ("An edit of that PriceCorrection", 2),
-    ] {
-        let pricing = json!({"inputPerMillion": price, "outputPerMillion": price});
-        let spec = json!({"model": "m", "from": format!("{month}-01"), "to": format!("{month}-28"), "pricing": pricing, "reason": "Timed."});
-        let started = Instant::now();
-        namespace
-            .apply(&[resource("PriceCorrection", "all", spec, json!({}))])
-            .await;
-        let corrected = format!("{} USD", 28 * price * AGENTS / 1000);
-        namespace
-            .until("pricecorrection/all", |it| it["status"]["corrected"] == corrected)
-            .await;
-        row(name, &[ms_since(started)]);
-    }
-    for (name, output) in [
-        ("`cardinal usage -A`, for a month", "table"),
-        ("The same as FOCUS", "focus"),
-    ] {
-        commands::time(name, &["usage", "-A", "--month", &month, "-o", output], "").await;
-    }
 }

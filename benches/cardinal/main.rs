@@ -3,6 +3,7 @@
 //! The arguments are the section, then any of `--kagent-runtime=FILE`, `--kagent-controller=FILE` and
 //! `--kagent-crds=DIR`. For `speed`, one more word keeps only the works that have it in their name.
 
+mod bill;
 mod budgets;
 mod commands;
 mod conformance;
@@ -51,6 +52,7 @@ async fn main() {
         "fleet-growth" => versus::fleet::growth(Maker::Cardinal, &kagent).await,
         "floor-growth" => versus::fleet::growth(Maker::PlainClient, &kagent).await,
         "idle" => idle::run().await,
+        "bill" => bill::run().await,
         "pods" => pods::run().await,
         "pass-through" => versus::floor::pass_through(word(1)).await,
         "conformance" => conformance::run(word(1)).await,

@@ -463,6 +463,7 @@ async fn what_prices_prints_is_a_model_config_s_pricing_and_the_chart_s_prices()
         compile(pricing, "--prices={}").await,
         compile(json!({}), &flag).await
     );
+    assert!(stderr(&prices(&["m", "--on", "2026-01-01"]).await).contains("leave --on out"));
     let missing = prices(&["m", "other"]).await;
     assert!(missing.stdout.is_empty() && stderr(&missing).contains("the table has no model other"));
 }

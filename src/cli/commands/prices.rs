@@ -2,7 +2,7 @@
 
 use std::{io::Write, path::PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use jiff::{Timestamp, civil::Date};
 use serde_json::{Map, Value, json};
 
@@ -53,6 +53,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         )?)
     };
     let table: Value = read().with_context(|| format!("cannot read {}", args.table.display()))?;
+    ensure!(
+        args.on.is_none() || !table.is_object(),
+        "only genai-prices' table keeps earlier prices, so leave --on out"
+    );
     let day = args.on.unwrap_or_else(|| utc_day(Timestamp::now()));
     let mut quotes = Vec::new();
     for model in &args.models {

@@ -28,14 +28,7 @@ impl Answer {
         if !whole.starts_with(&self.shown) {
             self.end_line();
             eprintln!("[the last of that text was cut off, and is written again]");
-            let same = whole
-                .char_indices()
-                .zip(self.shown.chars())
-                .take_while(|((_, one), other)| one == other);
-            self.shown.truncate(
-                same.last()
-                    .map_or(0, |((index, last), _)| index + last.len_utf8()),
-            );
+            self.shown.truncate(shared_lines(&self.shown, whole).len());
         }
         self.show(&whole[self.shown.len()..])
     }
@@ -71,4 +64,17 @@ impl Drop for Answer {
     fn drop(&mut self) {
         self.end_line();
     }
+}
+
+/// The whole lines that both begin with. A line that is written again is so from its start, or it could not be read.
+fn shared_lines<'a>(shown: &'a str, whole: &str) -> &'a str {
+    let pairs = shown.split_inclusive('\n').zip(whole.split_inclusive('\n'));
+    let same = pairs.take_while(|(one, other)| one == other && one.ends_with('\n'));
+    &shown[..same.map(|(line, _)| line.len()).sum()]
+}
+
+#[test]
+fn a_line_that_was_cut_is_written_again_from_its_start() {
+    assert_eq!(shared_lines("Sö.\nw0 w1 w2", "Sö.\nw0 "), "Sö.\n");
+    assert_eq!(shared_lines("w0 w1\nw2", "w0 w1"), "");
 }
