@@ -24,8 +24,9 @@ use crate::{
 
 const EVENT_BYTES_MAX: usize = 4 << 20;
 const REPLY_BYTES_MAX: usize = 16 << 20;
-/// How many more times an answer is held while its ending is stored.
-const STORING_COPIES: usize = 5;
+/// How many more times an answer is held while its ending is stored: once in the Task, and then for both the Task and the
+/// transcript as JSON, as SQLite's parameter and in its record. The allocator does not count SQLite's.
+const STORING_COPIES: usize = 7;
 /// A connection's buffer doubles when a read fills it, so a stream must stop well within one buffer.
 const ROOM_CHECK_BYTES: usize = 4 << 10;
 /// How long a stream that cannot be understood is given to end, which bounds its bill.
