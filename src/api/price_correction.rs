@@ -51,8 +51,8 @@ pub struct PriceCorrectionStatus {
     /// The generation that the conditions describe; -1 until the controller has seen the PriceCorrection.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// `Ready` is true once the usage records have this generation's prices. Its reason is `Applied`, or
-    /// `SelectsNothing`.
+    /// `Ready` is true once the controller has been through the usage records with this generation's prices. One that it
+    /// could not write is logged, and tried again. The reason is `Applied`, or `SelectsNothing`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// What the spend cost before.

@@ -287,7 +287,7 @@ spec:
             description: What the correction has changed.
             properties:
               conditions:
-                description: "`Ready` is true once the usage records have this generation's prices. Its reason is `Applied`, or `SelectsNothing`."
+                description: "`Ready` is true once the controller has been through the usage records with this generation's prices. One that it could not write is logged, and tried again. The reason is `Applied`, or `SelectsNothing`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
