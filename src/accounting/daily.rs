@@ -21,6 +21,10 @@ pub struct Attribution {
 }
 
 impl Attribution {
+    pub fn is_charged_to(&self, budget_id: &str) -> bool {
+        self.budgets.iter().any(|id| id == budget_id)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.labels.is_empty() && self.budgets.is_empty()
     }

@@ -69,7 +69,7 @@ impl Prices {
     }
 
     /// The higher of each price.
-    pub fn higher(&self, other: &Self) -> Self {
+    fn higher(&self, other: &Self) -> Self {
         let (ours, theirs) = (self.in_full(), other.in_full());
         let [input, read, write, long_write, output] =
             std::array::from_fn(|index| ours[index].max(theirs[index]));
@@ -201,13 +201,10 @@ impl Pricing {
             .map(|tier| &tier.prices)
             .chain([&self.prices]);
         reachable.fold(Default::default(), |(input, output): (Amount, Amount), prices| {
-            let cache = prices
-                .cached_input_per_million
-                .max(prices.cache_write_per_million)
-                .max(prices.long_cache_write_per_million);
+            let [inputs @ .., output_price] = prices.in_full();
             (
-                input.max(prices.input_per_million).max(cache.unwrap_or_default()),
-                output.max(prices.output_per_million),
+                inputs.into_iter().fold(input, Amount::max),
+                output.max(output_price),
             )
         })
     }

@@ -51,7 +51,7 @@ impl Spend {
 
         let mut costs: Vec<Cost> = self.cost.take().into_iter().collect();
         costs.append(&mut self.other_costs);
-        for cost in other.cost.iter().chain(&other.other_costs) {
+        for cost in other.costs() {
             let has_room = costs.len() < CURRENCIES_MAX;
             match costs.iter_mut().find(|sum| sum.currency == cost.currency) {
                 Some(sum) => {

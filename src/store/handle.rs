@@ -114,11 +114,7 @@ impl Store {
         }
         let adopt = async move |tx: &Transaction| {
             let task_ids = replicas::adopt(tx, &ids).await?;
-            let books = tx.books().await?;
-            let opened_at = books
-                .opening
-                .as_ref()
-                .map_or(books.opened_at(), |opening| Ok(opening.at))?;
+            let opened_at = tx.books().await?.latest_opened_at()?;
             Ok(Adoption { task_ids, opened_at })
         };
         self.writer.write(Purpose::Upkeep, adopt).await

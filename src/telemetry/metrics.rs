@@ -89,7 +89,7 @@ impl Snapshot {
             labels,
             spend.tokens.total_tokens as f64,
         );
-        for cost in spend.cost.iter().chain(&spend.other_costs) {
+        for cost in spend.costs() {
             let labels = [labels, &[("currency", &cost.currency)]].concat();
             self.add_gauge(
                 &format!("{prefix}_running_cost"),

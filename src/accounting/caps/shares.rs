@@ -261,7 +261,7 @@ impl Charges {
         let budget_accounts = self
             .budget_accounts
             .iter_mut()
-            .filter(|(id, _)| call.attribution.budgets.contains(id));
+            .filter(|(id, _)| call.attribution.is_charged_to(id));
         budget_accounts
             .map(|(_, budget_account)| &mut budget_account.charges)
             .chain([&mut self.own])

@@ -27,8 +27,7 @@ pub(super) fn carried(
 /// Enters what a correction changes of a row that the Budget counts.
 pub(super) fn correct(status: &mut BudgetStatus, budget: &dyn AnyBudget, repriced: &Repriced, today: Date) {
     let row = &repriced.row;
-    if !repriced.attribution.budgets.iter().any(|id| id == budget.id()) && !budget.selects(repriced.spender())
-    {
+    if !repriced.attribution.is_charged_to(budget.id()) && !budget.selects(repriced.spender()) {
         return;
     }
     // The platform's word replaces the chart's price, but no estimate. Amounts are never converted.

@@ -166,6 +166,13 @@ impl Records {
         Ok(merge_records(filed, teams))
     }
 
+    /// The locks that nobody holds or waits for are dropped.
+    fn turn_at(&self, agent: &Key) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = lock(&self.turns);
+        turns.retain(|_, turn| Arc::strong_count(turn) > 1);
+        turns.entry(agent.clone()).or_default().clone()
+    }
+
     /// `day` is the last on which the change has spend.
     async fn amend(
         &self,
@@ -174,25 +181,7 @@ impl Records {
         day: Option<Date>,
         change: impl Fn(&mut UsageRecordSpec),
     ) -> kube::Result<()> {
-        let turn = lock(&self.turns).entry(agent.clone()).or_default().clone();
-        let outcome = {
-            let _turn = turn.lock().await;
-            self.amend_alone(agent, month, day, change).await
-        };
-        let mut turns = lock(&self.turns);
-        if Arc::strong_count(&turn) == 2 {
-            turns.remove(agent);
-        }
-        outcome
-    }
-
-    async fn amend_alone(
-        &self,
-        agent: &Key,
-        month: &str,
-        day: Option<Date>,
-        change: impl Fn(&mut UsageRecordSpec),
-    ) -> kube::Result<()> {
+        let _turn = self.turn_at(agent).lock_owned().await;
         let before = Copies::read(&self.client, agent, month, self.scope.is_cluster_wide()).await?;
         let corrections = self.watches.corrections();
         let namespace_labels = self.watches.namespace_labels(&agent.namespace);
@@ -241,7 +230,7 @@ pub fn uncharged_rows<'a>(
             namespace_labels: record.namespace_labels_on(row.day),
             labels: &attribution.labels,
         };
-        (budget.selects(spender) && !attribution.budgets.iter().any(|id| id == budget.id())).then_some(row)
+        (budget.selects(spender) && !attribution.is_charged_to(budget.id())).then_some(row)
     })
 }
 

@@ -66,6 +66,13 @@ impl Books {
         self.row.time(1)
     }
 
+    /// That of this transaction's opening, if it notes one.
+    pub fn latest_opened_at(&self) -> Result<Timestamp> {
+        self.opening
+            .as_ref()
+            .map_or(self.opened_at(), |opening| Ok(opening.at))
+    }
+
     pub fn revision(&self) -> Result<u64> {
         Ok(self.row.integer(6)? as u64)
     }
@@ -134,10 +141,7 @@ impl Books {
             return Ok(());
         }
         // An opening keeps it rising across a restore. Each daily row has a revision of its own.
-        let opened_at = self
-            .opening
-            .as_ref()
-            .map_or(self.opened_at(), |opening| Ok(opening.at))?;
+        let opened_at = self.latest_opened_at()?;
         let first = (self.row.integer(6)? + 1).max(opened_at.as_microsecond()) as u64;
         let revision = first + self.daily.len() as u64;
         let daily = std::mem::take(&mut self.daily).into_iter().zip(first..).map(

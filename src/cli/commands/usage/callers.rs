@@ -65,11 +65,7 @@ impl Callers {
         parts.retain(|(_, part)| {
             part.tokens.total_tokens > 0
                 || part.unreported_calls > 0
-                || part
-                    .cost
-                    .iter()
-                    .chain(&part.other_costs)
-                    .any(|cost| cost.amount != Default::default())
+                || part.costs().any(|cost| cost.amount != Default::default())
         });
         parts
     }

@@ -171,7 +171,7 @@ pub fn csv(out: &mut impl Write, report: &Report) -> anyhow::Result<()> {
             .chain(titles.split_whitespace().map(String::from)),
     )?;
     for (key, sum) in &report.rows {
-        let fields = sum_json(sum);
+        let fields = json!(sum);
         let field = |title| match title {
             "cost" => fields["cost"]["amount"].clone(),
             "currency" => fields["cost"]["currency"].clone(),
