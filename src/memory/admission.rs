@@ -181,7 +181,8 @@ impl MemoryGuard {
         Parked::new(self.admission, 0)
     }
 
-    fn promise(&mut self, bytes: usize) {
+    /// Keeps this much from others, whether or not there is room.
+    pub fn promise(&mut self, bytes: usize) {
         self.admission.promised.fetch_add(bytes, Relaxed);
         self.admission
             .promised

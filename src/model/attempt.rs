@@ -25,8 +25,9 @@ use crate::{
 const EVENT_BYTES_MAX: usize = 4 << 20;
 const REPLY_BYTES_MAX: usize = 16 << 20;
 /// How many more times an answer is held while its ending is stored: once in the Task, and then for both the Task and the
-/// transcript as JSON, as SQLite's parameter and in its record. The allocator does not count SQLite's.
-const STORING_COPIES: usize = 7;
+/// transcript as JSON, as SQLite's parameter and in its record. The kernel holds one more until the file is synced, and a
+/// reader may have one. The allocator counts neither SQLite's nor the kernel's.
+const STORING_COPIES: usize = 9;
 /// A connection's buffer doubles when a read fills it, so a stream must stop well within one buffer.
 const ROOM_CHECK_BYTES: usize = 4 << 10;
 /// How long a stream that cannot be understood is given to end, which bounds its bill.
@@ -399,10 +400,12 @@ impl Attempt {
             if self.read_bytes / ROOM_CHECK_BYTES > before / ROOM_CHECK_BYTES {
                 // The connection's buffer grows too, so room is checked even if the reply has not.
                 memory.lower_to(0);
-                memory
-                    .hold(SMALL_BYTES + STORING_COPIES * self.reply.bytes)
-                    .await
-                    .map_err(EventError::from)?;
+                let bytes = SMALL_BYTES + STORING_COPIES * self.reply.bytes;
+                if let Err(no_room) = memory.hold(bytes).await {
+                    // What has been written is stored all the same.
+                    memory.promise(bytes);
+                    return Err(EventError::from(no_room).into());
+                }
             }
         }
         self.generation.stop();

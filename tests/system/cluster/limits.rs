@@ -192,13 +192,10 @@ async fn endless_replies_of_providers_tools_and_children_cannot_exhaust_memory()
             .iter()
             .filter(|it| it["error"].is_null())
         {
+            // A read that finds no room is refused, or broken off if it has begun. A crash shows in the pod.
             let get = async || {
-                Some(
-                    client
-                        .rpc("GetTask", json!({"id": accepted["result"]["task"]["id"]}))
-                        .await["result"]
-                        .take(),
-                )
+                let request = client.request("GetTask", json!({"id": accepted["result"]["task"]["id"]}));
+                Some(request.send().await.ok()?.json::<Value>().await.ok()?["result"].take())
             };
             let ended = crate::support::eventually("its end", async || {
                 get().await.filter(|it| it.is_object() && state(it) != "WORKING")
