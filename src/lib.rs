@@ -14,6 +14,7 @@ pub mod http;
 mod memory;
 pub mod metering;
 pub mod model;
+pub mod proxy;
 pub mod runtime;
 pub mod server;
 pub mod store;

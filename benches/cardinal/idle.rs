@@ -62,12 +62,8 @@ async fn stand_in(client: &Client) -> Reports {
             bundle,
             statement,
             smallest_call,
-            problem: None,
-            budgets: Vec::new(),
-            demand: None,
-            awaits_clearance: false,
-            is_final: false,
-        };
+            ..Report::default()
+};
         Some((name, watch::Sender::new(report)))
     };
     let reports: Reports = Arc::new(

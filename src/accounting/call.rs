@@ -23,6 +23,8 @@ pub struct Reported {
     pub is_final: bool,
     /// Set if the call is known to have stopped short of its reservation.
     pub extent: Option<Extent>,
+    /// Whether a shared model has put the call on the bill.
+    pub is_booked_elsewhere: bool,
 }
 
 /// The most that a call can have been billed, by what was seen of it.
@@ -103,6 +105,11 @@ impl Call {
         self.spent.spend.is_empty()
     }
 
+    /// Such a call counts for its task and its agent's own caps, but is in no daily row and under no Budget.
+    pub fn is_booked_elsewhere(&self) -> bool {
+        Sku::of(&self.attribution).is_booked_elsewhere
+    }
+
     /// What it adds to its daily row: its spend, and what a later price or Budget needs to know.
     pub fn daily_spend(&self) -> Spend {
         let spend = &self.spent.spend;
@@ -128,6 +135,7 @@ impl Call {
             is_priced_apart,
             is_final,
             extent,
+            is_booked_elsewhere,
         }) = bill
         else {
             self.charged = Some(Charge::default());
@@ -187,6 +195,7 @@ impl Call {
         let sku = Sku {
             input: Some(InputBand::of(tokens.input_tokens, pricing)),
             is_priced_apart,
+            is_booked_elsewhere,
             ..Sku::default()
         };
         self.attribution = Arc::new(sku.added_to(&self.attribution));

@@ -12,6 +12,8 @@ const MODEL_CONFIG: &str = "sku.cardinal.dev/model-config";
 const MODEL: &str = "sku.cardinal.dev/model";
 const INPUT_TOKENS: &str = "sku.cardinal.dev/input-tokens";
 const PRICED_APART: &str = "sku.cardinal.dev/priced-apart";
+const BOOKED_ELSEWHERE: &str = "sku.cardinal.dev/booked-elsewhere";
+const SPENDER: &str = "sku.cardinal.dev/spender";
 
 /// Where providers' tiers begin. Rows are split at each, as a price that is wrong may lack its tiers.
 const USUAL_TIERS: [u64; 7] = [32_000, 100_000, 128_000, 200_000, 256_000, 272_000, 512_000];
@@ -26,6 +28,10 @@ pub struct Sku<'a> {
     pub input: Option<InputBand>,
     /// As `Reported` has it.
     pub is_priced_apart: bool,
+    /// Likewise.
+    pub is_booked_elsewhere: bool,
+    /// In a shared model's store, whose call it is, as `NAMESPACE/NAME`.
+    pub spender: &'a str,
 }
 
 /// Calls with more input tokens than `above`, and at most `up_to`.
@@ -94,12 +100,15 @@ impl<'a> Sku<'a> {
             model: label(MODEL),
             input: InputBand::parse(label(INPUT_TOKENS)),
             is_priced_apart: !label(PRICED_APART).is_empty(),
+            is_booked_elsewhere: !label(BOOKED_ELSEWHERE).is_empty(),
+            spender: label(SPENDER),
         }
     }
 
     /// The attribution, with what is known here.
     pub fn added_to(self, attribution: &Attribution) -> Attribution {
         let mut attribution = attribution.clone();
+        let flag = |is_set: bool| if is_set { "true".into() } else { String::new() };
         let labels = [
             (PROVIDER, self.provider.into()),
             (MODEL_CONFIG, self.model_config.into()),
@@ -108,20 +117,20 @@ impl<'a> Sku<'a> {
                 INPUT_TOKENS,
                 self.input.map(|band| band.to_string()).unwrap_or_default(),
             ),
-            (
-                PRICED_APART,
-                if self.is_priced_apart {
-                    "true".into()
-                } else {
-                    String::new()
-                },
-            ),
+            (PRICED_APART, flag(self.is_priced_apart)),
+            (BOOKED_ELSEWHERE, flag(self.is_booked_elsewhere)),
+            (SPENDER, self.spender.into()),
         ];
         let known = labels.into_iter().filter(|(_, value)| !value.is_empty());
         attribution
             .labels
             .extend(known.map(|(key, value)| (key.into(), value)));
         attribution
+    }
+
+    /// Takes the spender out, for a record that names it already.
+    pub fn take_spender(attribution: &mut Attribution) -> Option<String> {
+        attribution.labels.remove(SPENDER)
     }
 
     /// Those of the labels that are not a SKU's.

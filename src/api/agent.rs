@@ -1,11 +1,14 @@
-use kube::{CustomResource, ResourceExt};
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{CustomResource, Resource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, AgentBudget, AgentStatus, BoundedInt, Duration, HttpUrl, LongString, NamespaceName, ObjectName,
-    Postgres, PushNotifications, ShortString, Storage, ToolRef, Workload,
+    Access, AgentBudget, AgentStatus, BoundedInt, ClusterModelConfig, Duration, HttpUrl, LongString,
+    ModelName, NamespaceName, ObjectName, Postgres, PushNotifications, ShortString, Storage, ToolRef,
+    Workload,
     scalars::{SERVICE_NAME, unique},
+    stands_in_for,
 };
 
 /// What the agent does, who may call it and how it runs.
@@ -41,10 +44,7 @@ use super::{
         "rule": "!(has(self.storage) && has(self.storage.ephemeral) && has(self.budget) && (has(self.budget.perDay) || has(self.budget.perMonth)))",
         "message": "budget.perDay and budget.perMonth need storage that outlives the pod, which ephemeral does not",
     },
-    {
-        "rule": "!has(self.deployment) || !has(self.deployment.replicas) || self.deployment.replicas <= 1 || (has(self.storage) && has(self.storage.postgres) && !(has(self.storage.postgres.adoptVolume) && self.storage.postgres.adoptVolume))",
-        "message": "spec.deployment.replicas above 1 needs storage.postgres, without adoptVolume",
-    },
+    replicas_rule(),
 ]))]
 #[serde(rename_all = "camelCase")]
 pub struct AgentSpec {
@@ -58,12 +58,12 @@ pub struct AgentSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 20))]
     pub prompt_sources: Vec<PromptSource>,
-    /// The name of the ModelConfig to use, in this namespace.
-    pub model_config: ObjectName,
+    /// The name of the ModelConfig to use, in this namespace, or `cluster/NAME` for a ClusterModelConfig.
+    pub model_config: ModelName,
     /// ModelConfigs to try in turn when a call has failed, retries included, before writing any text.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 4))]
-    pub fallback_model_configs: Vec<ObjectName>,
+    pub fallback_model_configs: Vec<ModelName>,
     /// A JSON Schema that the answer must fit. A task then ends with a data part, or fails.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
@@ -116,7 +116,40 @@ pub struct AgentSpec {
     pub suspend: bool,
 }
 
+pub(super) fn replicas_rule() -> serde_json::Value {
+    serde_json::json!({
+        "rule": "!has(self.deployment) || !has(self.deployment.replicas) || self.deployment.replicas <= 1 || (has(self.storage) && has(self.storage.postgres) && !(has(self.storage.postgres.adoptVolume) && self.storage.postgres.adoptVolume))",
+        "message": "spec.deployment.replicas above 1 needs storage.postgres, without adoptVolume"
+    })
+}
+
 impl Agent {
+    /// The ClusterModelConfig's name, if this is its stand-in.
+    pub fn stands_in_for(&self) -> Option<&str> {
+        stands_in_for(self.metadata.name.as_deref()?)
+    }
+
+    /// The object that people see: the Agent, or the ClusterModelConfig that it stands in for.
+    pub fn reference(&self) -> ObjectReference {
+        let own = self.object_ref(&());
+        match self.stands_in_for() {
+            Some(name) => ObjectReference {
+                kind: Some(ClusterModelConfig::kind(&()).into()),
+                name: Some(name.into()),
+                namespace: None,
+                ..own
+            },
+            None => own,
+        }
+    }
+
+    /// Its model's name, and then its fallbacks'.
+    pub fn model_names(&self) -> impl Iterator<Item = &ModelName> {
+        [&self.spec.model_config]
+            .into_iter()
+            .chain(&self.spec.fallback_model_configs)
+    }
+
     pub fn storage_class(&self) -> Option<&str> {
         self.spec
             .storage

@@ -19,6 +19,8 @@ pub enum ReadyReason {
     OutputSchemaInvalid,
     ModelConfigNotFound,
     ModelConfigInvalid,
+    ModelAccessDenied,
+    ModelUnavailable,
     PricingMissing,
     ToolServerNotFound,
     ToolServerInvalid,

@@ -3,24 +3,22 @@
 
 mod access;
 mod agent;
-mod budget;
-mod cluster_budget;
+mod budgets;
 mod conditions;
 mod crd;
 mod model_config;
 mod price_correction;
 mod providers;
 mod scalars;
+mod shared_model;
 mod status;
-mod team_budget;
 mod tools;
 mod usage_record;
 mod workload;
 
 pub use access::*;
 pub use agent::*;
-pub use budget::*;
-pub use cluster_budget::*;
+pub use budgets::*;
 pub use conditions::ReadyReason;
 pub use crd::definition;
 pub(crate) use crd::each_child;
@@ -28,8 +26,8 @@ pub use model_config::*;
 pub use price_correction::*;
 pub use providers::*;
 pub use scalars::*;
+pub use shared_model::*;
 pub use status::*;
-pub use team_budget::*;
 pub use tools::*;
 pub use usage_record::*;
 pub use workload::*;

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ApiFormat, Azure, Bedrock, BoundedInt, CacheLifetime, Duration, Effort, HeaderName, HeaderValue, HttpUrl,
-    ObjectName, Provider, Reasoning, SecretKey, ShortString, VertexAi, providers::provider_rules,
-    scalars::rule,
+    ObjectName, Provider, Reasoning, SHARED_PREFIX, SecretKey, ShortString, VertexAi,
+    providers::provider_rules, scalars::rule,
 };
 use crate::{
     accounting::{Amount, Pricing, Sku},
@@ -130,11 +130,21 @@ pub struct ModelConfigSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ModelBinding {
-    /// The ModelConfig's.
+    /// As the Agent writes it.
     pub name: String,
     /// Set under a Budget that caps cost, if `pricing` undercuts the chart's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub raised_pricing: Option<Pricing>,
+    /// Set if calls go through a shared model's proxy, which is then the `baseUrl`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxied: Option<Proxied>,
+}
+
+/// What an agent knows of the server behind a proxy.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Proxied {
+    pub is_openai: bool,
 }
 
 fn default_max_tokens() -> BoundedInt<1, 10_000_000> {
@@ -158,6 +168,15 @@ impl ModelConfigSpec {
         self.binding.as_ref()?.raised_pricing.as_ref()
     }
 
+    /// The ClusterModelConfig whose proxy its calls go through, if any.
+    pub fn shared_model(&self) -> Option<&str> {
+        let binding = self
+            .binding
+            .as_ref()
+            .filter(|binding| binding.proxied.is_some())?;
+        binding.name.strip_prefix(SHARED_PREFIX)
+    }
+
     /// The prices by which caps count its calls.
     pub fn cap_pricing(&self) -> Option<&Pricing> {
         self.raised_pricing().or(self.pricing.as_ref())
@@ -168,6 +187,7 @@ impl ModelConfigSpec {
             provider: self.provider.name(),
             model_config: self.binding.as_ref().map_or("", |binding| &binding.name),
             model: &self.model,
+            is_booked_elsewhere: self.shared_model().is_some(),
             ..Sku::default()
         }
     }
@@ -178,6 +198,9 @@ impl ModelConfigSpec {
 
     /// Whether it is OpenAI's own API, and no server that imitates it.
     pub fn is_openai(&self) -> bool {
+        if let Some(proxied) = self.binding.as_ref().and_then(|binding| binding.proxied) {
+            return proxied.is_openai;
+        }
         let Some(base) = self.base_url.as_deref() else {
             return true;
         };

@@ -86,6 +86,7 @@ impl JsonSchema for Day {
 pub(super) const SERVICE_NAME: &str = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$";
 
 text!(ObjectName, {"example": "my-name", "maxLength": 253, "pattern": r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"});
+text!(ModelName, {"example": "cluster/my-name", "maxLength": 253, "pattern": r"^(cluster/)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"});
 text!(NamespaceName, {"maxLength": 63, "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"});
 text!(ServiceName, {"example": "my-name", "maxLength": 63, "pattern": SERVICE_NAME});
 text!(SchemaName, {"example": "my_agent", "maxLength": 63, "pattern": "^[a-z_][-_a-z0-9]*$"});

@@ -2,6 +2,7 @@
 
 mod identity;
 mod report;
+mod sharing;
 mod tools;
 
 use std::{
@@ -11,7 +12,10 @@ use std::{
 };
 
 use aws_lc_rs::digest::{SHA256, digest};
-pub use identity::{Audience, default_schema, service_account_subject};
+pub use identity::{
+    Audience, SERVICE_ACCOUNT_PREFIX, default_schema, model_audience, service_account_spender,
+    service_account_subject,
+};
 use jiff::Timestamp;
 pub use report::{CallerSpend, Demand, Disk, Opening, Problem, ProblemKind, Report, Statement};
 use serde::{Deserialize, Serialize};
@@ -22,6 +26,7 @@ use crate::accounting::{Attribution, Grant, PeriodCharges, TeamBudget};
 use crate::api::{
     Access, AgentBudget, Duration, ModelConfigSpec, ObjectName, PushNotifications, SecretKeyRef,
 };
+pub use sharing::*;
 pub use tools::{Delegate, McpServer, Remote};
 
 pub const PORT: u16 = 8080;
@@ -43,7 +48,7 @@ pub mod paths {
     pub const BUNDLE_FILE: &str = "bundle.json";
     /// Holds a folder for each Secret, with a file for each key.
     pub const SECRETS_DIR: &str = "/etc/cardinal/secrets";
-    /// Holds a token for each Agent that this one delegates to.
+    /// Holds a token for each Agent that this one delegates to, and for each shared model.
     pub const TOKENS_DIR: &str = "/etc/cardinal/tokens";
     pub const DATA_DIR: &str = "/var/lib/cardinal";
 }
@@ -87,6 +92,8 @@ pub struct Bundle {
     /// The token subject that may read its totals.
     pub controller: String,
     pub suspend: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sharing: Option<Sharing>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -195,6 +202,11 @@ impl Clearance {
 }
 
 impl Bundle {
+    /// Its model, and then the fallbacks.
+    pub fn models(&self) -> impl Iterator<Item = &ModelConfigSpec> {
+        [&self.model].into_iter().chain(&self.fallback_models)
+    }
+
     pub fn limits_cost(&self) -> bool {
         self.budget.limits_cost() || self.team_budgets.iter().any(|budget| budget.currency.is_some())
     }
@@ -205,9 +217,7 @@ impl Bundle {
             .iter()
             .map(|it| &it.remote)
             .chain(self.delegates.iter().map(|it| &it.remote));
-        [&self.model]
-            .into_iter()
-            .chain(&self.fallback_models)
+        self.models()
             .flat_map(ModelConfigSpec::secret_refs)
             .chain(remotes.flat_map(Remote::secret_refs))
     }

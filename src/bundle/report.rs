@@ -27,6 +27,12 @@ pub struct Report {
     /// What the calls that wait for a larger share of a Budget would reserve.
     #[serde(default)]
     pub demand: Option<Demand>,
+    /// A shared model's callers are under different Budgets, so it gives the same for each, by its id.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub demands: BTreeMap<String, Demand>,
+    /// The fingerprint of a shared model's `Directory`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub directory: Option<String>,
     /// Whether a resumed task waits for a `Clearance`.
     #[serde(default)]
     pub awaits_clearance: bool,
@@ -40,6 +46,16 @@ pub struct Demand {
     /// The call that is first in line.
     pub next: Charge,
     pub all: Charge,
+}
+
+impl Demand {
+    /// With that of another queue.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            next: std::cmp::max_by_key(self.next, other.next, |next| next.tokens),
+            all: self.all.plus(other.all),
+        }
+    }
 }
 
 /// A store's books at one moment.
@@ -60,7 +76,7 @@ pub struct Statement {
     pub daily: Vec<DailySpend>,
     #[serde(default)]
     pub has_more_daily: bool,
-    /// Their running calls are not in the totals yet.
+    /// Their running calls are not in the totals yet. Each running call of a shared model counts as one.
     #[serde(default)]
     pub working_tasks: u64,
     /// `None` on PostgreSQL.

@@ -31,13 +31,16 @@ pub struct Files {
 }
 
 impl Files {
-    /// Fails with every error in the files, not only the first.
+    /// Fails with every error in the files, not only the first. The shared models' stand-ins follow the Agents.
     pub fn read(&self, cluster: &ClusterArgs, installation: &Installation) -> anyhow::Result<Manifests> {
         let mut manifests = Manifests::default();
         let mut has_kagents = false;
         for (name, text) in self.texts()? {
             has_kagents |= text.contains("kagent.dev/v1");
             manifests.read(name, text, cluster.files_namespace());
+        }
+        if installation.has_shared_models_only {
+            manifests.refuse_own_models();
         }
         report(&manifests.errors)?;
         for warning in &manifests.warnings {
@@ -52,6 +55,11 @@ impl Files {
             !manifests.is_empty(),
             "the files hold no Agent of cardinal.dev{hint}"
         );
+        let stand_ins = manifests
+            .shared_models
+            .iter()
+            .map(|model| model.stand_in(&installation.controller_namespace));
+        manifests.agents.extend(stand_ins);
         for agent in &mut manifests.agents {
             if let Cow::Owned(defaulted) = installation.agent_defaults.apply(agent, false) {
                 *agent = defaulted;

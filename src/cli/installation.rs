@@ -60,6 +60,7 @@ impl From<InstallationArgs> for Installation {
             prices: args.prices,
             card_key: args.card_signing_key,
             agent_defaults: args.agent_defaults.unwrap_or_default(),
+            has_shared_models_only: false,
             telemetry: Telemetry {
                 has_open_metrics: args.open_metrics,
                 tracing: args.tracing.tracing(),

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 
 use super::{
     Broken, Catalog, Installation, Mending, card::cards, objects::memory_limit, prompt, references::Resolver,
-    workload,
+    sharing, workload,
 };
 use crate::{
     accounting::{Attribution, Sku, TeamBudget},
@@ -35,10 +35,17 @@ pub fn bundle(
     let mut resolver = Resolver {
         agent,
         catalog,
+        installation,
         last,
         broken: Vec::new(),
     };
-    let mut team_budgets = catalog.budgets_of(agent);
+    let shared_model = agent.stands_in_for();
+    // A shared model's proxy is sent its callers' Budgets, and has none of its own.
+    let mut team_budgets = if shared_model.is_some() {
+        Vec::new()
+    } else {
+        catalog.budgets_of(agent)
+    };
     team_budgets.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
     let priced = |model| with_charts_prices(model, installation, &team_budgets);
     let model = resolver
@@ -68,7 +75,12 @@ pub fn bundle(
                 .map(|delegate| resolver.delegate(index, delegate)),
         );
     }
-    let budget = agent.spec.budget.clone().unwrap_or_default();
+    let budget = agent
+        .spec
+        .budget
+        .clone()
+        .filter(|_| shared_model.is_none())
+        .unwrap_or_default();
     if let Some(model) = model.as_ref()
         && budget.limits_cost()
     {
@@ -78,6 +90,13 @@ pub fn bundle(
         team_budgets
             .iter()
             .for_each(|budget| resolver.check_currency(model, budget));
+    }
+    if model
+        .iter()
+        .chain(&fallback_models)
+        .all(|model| model.shared_model().is_some())
+    {
+        team_budgets.clear();
     }
     let attribution = Arc::new(Attribution {
         labels: Sku::other_labels(agent.labels())
@@ -151,6 +170,7 @@ pub fn bundle(
         admin: service_account_subject(agent.namespace_name(), &agent.service_account_name()),
         controller: installation.controller_subject(),
         suspend: agent.spec.suspend,
+        sharing: shared_model.and_then(|name| Some(sharing::settings(&catalog.shared_model(name)?.ok()?))),
     });
     if let (Some(bundle), Some(key)) = (&mut bundle, &installation.card_key) {
         key.sign(&mut bundle.cards, last.map(|last| &last.cards));
@@ -169,7 +189,7 @@ fn with_charts_prices(
 ) -> ModelConfigSpec {
     let charts = installation.prices.get(&model.model.0);
     model.pricing = model.pricing.or_else(|| charts.cloned());
-    if let Some(binding) = &mut model.binding {
+    if let Some(binding) = model.binding.as_mut().filter(|binding| binding.proxied.is_none()) {
         let floor = charts.filter(|_| budgets.iter().any(|budget| budget.currency.is_some()));
         binding.raised_pricing = floor
             .zip(model.pricing.as_ref())

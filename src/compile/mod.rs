@@ -10,6 +10,7 @@ mod objects;
 mod price_tables;
 mod prompt;
 mod references;
+mod sharing;
 mod signing;
 #[cfg(test)]
 mod tests;
@@ -33,6 +34,7 @@ pub use objects::{
 pub use price_tables::{PriceQuery, Quote, quote};
 pub use prompt::{Fragments, has_idle_include};
 pub use references::{Broken, Catalog, Mending};
+pub use sharing::{base_url_at, outage};
 pub use signing::CardKey;
 
 use crate::{
@@ -60,6 +62,8 @@ pub struct Installation {
     pub card_key: Option<CardKey>,
     pub agent_defaults: AgentDefaults,
     pub telemetry: Telemetry,
+    /// For checking manifests as the chart's admission policy would.
+    pub has_shared_models_only: bool,
 }
 
 impl Installation {

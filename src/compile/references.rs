@@ -4,17 +4,25 @@ use std::collections::BTreeSet;
 
 use kube::ResourceExt;
 
-use super::{Fragments, service_url};
+use super::{Fragments, Installation, service_url, sharing};
 use crate::{
     accounting::TeamBudget,
-    api::{Agent, AgentRef, ModelBinding, ModelConfigSpec, ReadyReason, ServerRef, ToolServerSpec},
+    api::{
+        Agent, AgentRef, ClusterModelConfig, Labels, ModelBinding, ModelConfigSpec, ReadyReason,
+        SHARED_PREFIX, ServerRef, ToolServerSpec,
+    },
     bundle::{Bundle, Delegate, McpServer, PORT, Remote},
 };
+
+const SHARED_KIND: &str = "ClusterModelConfig";
 
 /// The objects that Agents refer to, from a cluster or from files. An error says why one that exists
 /// cannot be read.
 pub trait Catalog {
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>>;
+    fn shared_model(&self, name: &str) -> Option<Result<ClusterModelConfig, String>>;
+    /// `None` if they are not known.
+    fn namespace_labels(&self, namespace: &str) -> Option<Labels>;
     fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>>;
     fn agent(&self, namespace: &str, name: &str) -> Option<Agent>;
     fn fragments(&self, namespace: &str, config_map: &str) -> Option<&Fragments>;
@@ -42,18 +50,46 @@ pub enum Mending {
 pub(super) struct Resolver<'a, C> {
     pub agent: &'a Agent,
     pub catalog: &'a C,
+    pub installation: &'a Installation,
     pub last: Option<&'a Bundle>,
     pub broken: Vec<Broken>,
 }
 
 impl<C: Catalog> Resolver<'_, C> {
     pub fn model(&mut self, name: &str, field: String) -> Option<ModelConfigSpec> {
-        let found = self.catalog.model(self.agent.namespace_name(), name);
-        if let Some(Ok(spec)) = &found
-            && let Some(meant) = super::base_url::meant(spec)
-        {
+        let reasons = [ReadyReason::ModelConfigNotFound, ReadyReason::ModelConfigInvalid];
+        let (kind, bare_name, spec) = match name.strip_prefix(SHARED_PREFIX) {
+            Some(bare_name) => {
+                let found = self.catalog.shared_model(bare_name);
+                let shared = self.require(found, SHARED_KIND, bare_name, field.clone(), reasons)?;
+                if self.agent.stands_in_for().is_none() {
+                    self.check_shared(&shared, field);
+                    return Some(sharing::through_proxy(&shared, self.installation));
+                }
+                (SHARED_KIND, bare_name, shared.spec.model)
+            }
+            None => {
+                if self.installation.has_shared_models_only {
+                    let message = format!("only shared models are allowed; set {field} to cluster/NAME");
+                    self.note(
+                        ReadyReason::ModelAccessDenied,
+                        field,
+                        message,
+                        Mending::Correction,
+                    );
+                    return None;
+                }
+                let found = self.catalog.model(self.agent.namespace_name(), name);
+                (
+                    "ModelConfig",
+                    name,
+                    self.require(found, "ModelConfig", name, field.clone(), reasons)?,
+                )
+            }
+        };
+        if let Some(meant) = super::base_url::meant(&spec) {
             let message = format!(
-                "ModelConfig \"{name}\" has a baseUrl with a path that Cardinal adds itself; set it to {meant}"
+                "{kind} \"{bare_name}\" has a baseUrl with a path that Cardinal adds itself; set it to {meant}"
             );
             self.note(
                 ReadyReason::ModelConfigInvalid,
@@ -63,21 +99,44 @@ impl<C: Catalog> Resolver<'_, C> {
             );
             return None;
         }
-        let spec = self.require(
-            found,
-            "ModelConfig",
-            name,
-            field,
-            [ReadyReason::ModelConfigNotFound, ReadyReason::ModelConfigInvalid],
-        )?;
         let binding = ModelBinding {
             name: name.into(),
             raised_pricing: None,
+            proxied: None,
         };
         Some(ModelConfigSpec {
             binding: Some(binding),
             ..spec
         })
+    }
+
+    fn check_shared(&mut self, shared: &ClusterModelConfig, field: String) {
+        let name = shared.name_any();
+        let namespace = self.agent.namespace_name();
+        let labels = self.catalog.namespace_labels(namespace);
+        if labels.is_some_and(|labels| !shared.spec.namespace_selector.matches(&labels)) {
+            let message = format!(
+                "the namespaceSelector of {SHARED_KIND} \"{name}\" does not select namespace {namespace}; ask the platform team, or change {field}"
+            );
+            self.note(
+                ReadyReason::ModelAccessDenied,
+                field,
+                message,
+                Mending::AnotherObject,
+            );
+        } else if let Some(reason) = sharing::outage(shared)
+            && self.agent.spec.fallback_model_configs.is_empty()
+        {
+            let message = format!(
+                "{SHARED_KIND} \"{name}\" is not serving ({reason}); if it lasts, tell the platform team"
+            );
+            self.note(
+                ReadyReason::ModelUnavailable,
+                field,
+                message,
+                Mending::AnotherObject,
+            );
+        }
     }
 
     pub fn check_tiers(&mut self, model: &ModelConfigSpec) {
@@ -328,7 +387,7 @@ impl<C: Catalog> Resolver<'_, C> {
                 Mending::Correction,
             ),
             None => {
-                let place = if name.contains('/') {
+                let place = if name.contains('/') || kind == SHARED_KIND {
                     String::new()
                 } else {
                     format!(" in namespace {}", self.agent.namespace_name())

@@ -5,8 +5,14 @@ use std::sync::Arc;
 use kube::Client;
 
 use super::{
-    events::Events, key::Trigger, metrics::ControllerMetrics, open_shares::OpenShares, scrape::Scraper,
-    usage::Records, watch::Watches,
+    events::Events,
+    key::{Key, Trigger},
+    metrics::ControllerMetrics,
+    open_shares::OpenShares,
+    scrape::Scraper,
+    sharing::Directories,
+    usage::Records,
+    watch::Watches,
 };
 use crate::compile::Installation;
 
@@ -18,13 +24,14 @@ pub(super) struct Context {
     pub scraper: Scraper,
     pub records: Records,
     pub open_shares: OpenShares,
+    pub directories: Directories,
     pub events: Events,
     pub metrics: ControllerMetrics,
 }
 
 impl Context {
-    pub fn revisit_budgets(&self, namespace: &str) {
+    pub fn revisit_budgets(&self, agent: &Key) {
         self.watches
-            .each_budget(namespace, |budget| self.trigger.budget(budget));
+            .each_budget_of(agent, |budget| self.trigger.budget(budget));
     }
 }

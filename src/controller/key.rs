@@ -5,15 +5,16 @@ use kube::{api::ObjectMeta, core::DeserializeGuard, runtime::reflector::ObjectRe
 
 use crate::{
     accounting::BudgetKind,
-    api::{Agent, AnyBudget, Budget, ClusterBudget},
+    api::{Agent, AnyBudget, Budget, ClusterBudget, ClusterModelConfig, stand_in_name, stands_in_for},
 };
 
 /// One malformed object must not hide the others.
 pub(super) type GuardedAgent = DeserializeGuard<Agent>;
 pub(super) type GuardedBudget = DeserializeGuard<Budget>;
 pub(super) type GuardedClusterBudget = DeserializeGuard<ClusterBudget>;
+pub(super) type GuardedModel = DeserializeGuard<ClusterModelConfig>;
 
-/// Names an Agent or a Budget. A ClusterBudget's namespace is empty.
+/// Names an Agent, a shared model's stand-in or a Budget. A ClusterBudget's namespace is empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Key {
     pub namespace: String,
@@ -25,6 +26,11 @@ impl Key {
         Self::of_metadata(object.meta())
     }
 
+    /// The ClusterModelConfig's name, if this is its stand-in's key.
+    pub fn shared_model(&self) -> Option<&str> {
+        stands_in_for(&self.name)
+    }
+
     pub fn of_metadata(meta: &ObjectMeta) -> Self {
         Self {
             namespace: meta.namespace.clone().unwrap_or_default(),
@@ -33,10 +39,22 @@ impl Key {
     }
 }
 
+/// `namespace` is Cardinal's own.
+pub(super) fn stand_in(model: &GuardedModel, namespace: &str) -> GuardedAgent {
+    let stand_in = model.0.as_ref().map(|model| model.stand_in(namespace));
+    DeserializeGuard(stand_in.map_err(|invalid| {
+        let mut invalid = invalid.clone();
+        invalid.metadata.namespace = Some(namespace.into());
+        invalid.metadata.name = invalid.metadata.name.as_deref().map(stand_in_name);
+        invalid
+    }))
+}
+
 /// The queues of objects to reconcile.
 #[derive(Clone)]
 pub(super) struct Trigger {
     agents: UnboundedSender<ObjectRef<GuardedAgent>>,
+    models: UnboundedSender<ObjectRef<GuardedModel>>,
     budgets: UnboundedSender<ObjectRef<GuardedBudget>>,
     cluster_budgets: UnboundedSender<ObjectRef<GuardedClusterBudget>>,
 }
@@ -44,21 +62,24 @@ pub(super) struct Trigger {
 /// Their other ends.
 pub(super) struct Requests {
     pub agents: UnboundedReceiver<ObjectRef<GuardedAgent>>,
+    pub models: UnboundedReceiver<ObjectRef<GuardedModel>>,
     pub budgets: UnboundedReceiver<ObjectRef<GuardedBudget>>,
     pub cluster_budgets: UnboundedReceiver<ObjectRef<GuardedClusterBudget>>,
 }
 
 impl Trigger {
     pub fn new() -> (Self, Requests) {
-        let (agents, budgets, cluster_budgets) = (unbounded(), unbounded(), unbounded());
+        let (agents, models, budgets, cluster_budgets) = (unbounded(), unbounded(), unbounded(), unbounded());
         (
             Self {
                 agents: agents.0,
+                models: models.0,
                 budgets: budgets.0,
                 cluster_budgets: cluster_budgets.0,
             },
             Requests {
                 agents: agents.1,
+                models: models.1,
                 budgets: budgets.1,
                 cluster_budgets: cluster_budgets.1,
             },
@@ -66,9 +87,14 @@ impl Trigger {
     }
 
     pub fn agent(&self, agent: &Key) {
-        let _ = self
-            .agents
-            .unbounded_send(ObjectRef::new(&agent.name).within(&agent.namespace));
+        match agent.shared_model() {
+            Some(name) => _ = self.models.unbounded_send(ObjectRef::new(name)),
+            None => {
+                _ = self
+                    .agents
+                    .unbounded_send(ObjectRef::new(&agent.name).within(&agent.namespace))
+            }
+        }
     }
 
     pub fn budget(&self, budget: &dyn AnyBudget) {

@@ -11,13 +11,13 @@ use prometheus_client::{
 
 use super::{
     conditions::ConditionType,
-    key::{GuardedAgent, GuardedBudget, GuardedClusterBudget, Key},
+    key::{GuardedAgent, GuardedBudget, GuardedClusterBudget, GuardedModel, Key},
     scrape::ScrapeCounters,
     watch::Watches,
 };
 use crate::{
     accounting::{Amount, Period, Unit},
-    api::{Agent, AnyBudget, Limits},
+    api::{Agent, AnyBudget, ClusterModelConfig, Limits},
     telemetry::metrics::{Registry, Snapshot},
 };
 
@@ -59,6 +59,7 @@ impl ControllerMetrics {
         }
         registry.register_collector(Box::new(Statuses {
             agents: watches.agents.clone(),
+            shared_models: watches.shared_models.clone(),
             budgets: watches.budgets.clone(),
             cluster_budgets: watches.cluster_budgets.clone(),
         }));
@@ -105,6 +106,7 @@ impl ControllerMetrics {
 #[derive(Debug)]
 struct Statuses {
     agents: Store<GuardedAgent>,
+    shared_models: Store<GuardedModel>,
     budgets: Store<GuardedBudget>,
     cluster_budgets: Store<GuardedClusterBudget>,
 }
@@ -130,6 +132,9 @@ impl Collector for Statuses {
         }
         for budget in self.cluster_budgets.state().iter().flat_map(|budget| &budget.0) {
             add_budget(&mut snapshot, budget);
+        }
+        for model in self.shared_models.state().iter().flat_map(|model| &model.0) {
+            add_shared_model(&mut snapshot, model);
         }
         snapshot.encode(encoder)
     }
@@ -210,6 +215,33 @@ fn add_agent(out: &mut Snapshot, agent: &Agent) {
                 cap.minus(left).to_f64(),
             );
         }
+    }
+}
+
+fn add_shared_model(out: &mut Snapshot, model: &ClusterModelConfig) {
+    let Some(status) = &model.status else { return };
+    let labels = [("shared_model", &*model.name_any())];
+    for (type_, name, help) in [
+        (
+            ConditionType::Ready,
+            "cardinal_shared_model_ready",
+            "Whether the ClusterModelConfig is Ready.",
+        ),
+        (
+            ConditionType::Degraded,
+            "cardinal_shared_model_degraded",
+            "Whether its recent calls mostly fail.",
+        ),
+    ] {
+        out.add_gauge(
+            name,
+            help,
+            &labels,
+            u8::from(type_.find_true(&status.conditions).is_some()).into(),
+        );
+    }
+    if let Some(usage) = &status.usage {
+        out.add_totals("cardinal_shared_model", &labels, usage);
     }
 }
 

@@ -12,6 +12,7 @@ mod open_shares;
 mod rollout;
 mod scope;
 mod scrape;
+mod sharing;
 mod usage;
 mod watch;
 
@@ -49,6 +50,7 @@ use self::{
 use crate::{api::AnyBudget, compile::Installation, telemetry::metrics::Registry};
 
 const RECONCILES_AT_ONCE: u16 = 16;
+const EDITS_INTERVAL: Duration = Duration::from_millis(50);
 /// Between two writes of a status in which only usage has changed. Each reaches etcd and every watcher.
 const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(4);
 
@@ -69,7 +71,12 @@ pub async fn run(
     on_synced: impl FnOnce(Registry),
 ) -> anyhow::Result<()> {
     let (trigger, requests) = Trigger::new();
-    let (watches, feeds) = Watches::new(&client, &settings.scope, &trigger);
+    let (watches, feeds) = Watches::new(
+        &client,
+        &settings.scope,
+        &installation.controller_namespace,
+        &trigger,
+    );
     let watches = Arc::new(watches);
     let scraper = Scraper::new(client.clone(), installation.clone(), trigger.clone())?;
     let mut registry = Registry::default();
@@ -83,6 +90,7 @@ pub async fn run(
             trigger.clone(),
         ),
         open_shares: Default::default(),
+        directories: Default::default(),
         events: Events::new(client.clone()),
         client,
         installation,
@@ -118,18 +126,48 @@ pub async fn run(
                     agents.forget(&key_of(*gone));
                 }
             });
+        let model_loop = Controller::for_stream(stream::pending(), context.watches.shared_models.clone())
+            .reconcile_on(requests.models)
+            .run(
+                async |model, agents: Arc<AgentReconciler>| agents.reconcile_shared_model(&model).await,
+                |model, error, agents| agents.retry_shared_model(&model, error),
+                agents.clone(),
+            )
+            .for_each(async |outcome| {
+                if let Err(ObjectNotFound(gone)) = outcome {
+                    agents.forget(&context.watches.stand_in_key(&gone.name));
+                }
+            });
         tokio::select! {
-            () = agent_loop => {}
-            () = budget_loop(&budgets, &context.watches.budgets, requests.budgets) => {}
-            () = budget_loop(&budgets, &context.watches.cluster_budgets, requests.cluster_budgets) => {}
-            () = sweeper.run() => {}
-        }
+                   () = agent_loop => {}
+        () = model_loop => {}
+        () = follow_edits(&context) => {}
+                   () = budget_loop(&budgets, &context.watches.budgets, requests.budgets) => {}
+                   () = budget_loop(&budgets, &context.watches.cluster_budgets, requests.cluster_budgets) => {}
+                   () = sweeper.run() => {}
+               }
     };
     tokio::select! {
         () = feeds => {}
         () = reconciling => {}
     }
     anyhow::bail!("the controller's watches have ended")
+}
+
+/// Any namespace, Agent or Budget may be in a shared model's directory.
+async fn follow_edits(context: &Context) {
+    let mut edits = context.watches.edits();
+    loop {
+        context
+            .watches
+            .stand_in_keys()
+            .iter()
+            .for_each(|model| context.trigger.agent(model));
+        tokio::time::sleep(EDITS_INTERVAL).await;
+        if edits.changed().await.is_err() {
+            return;
+        }
+    }
 }
 
 async fn budget_loop<B>(

@@ -48,7 +48,7 @@ pub fn bound_input(
         let of_files: u64 = messages
             .iter()
             .flat_map(Message::files)
-            .map(|file| bound_file(file, files))
+            .map(|file| bound_held_file(file, files))
             .sum();
         let uncounted_tokens =
             fixed + messages.iter().map(bound_text).sum::<u64>() + of_files.min(files.window);
@@ -104,14 +104,20 @@ fn bound_text(message: &Message) -> u64 {
     framing_tokens(message) + bytes as u64
 }
 
-fn bound_file(file: &File, costs: FileTokens) -> u64 {
-    let decoded = |chars_max: usize| match &file.source {
-        Source::Base64(data) => BASE64_STANDARD
-            .decode(&data.as_bytes()[..data.len().min(chars_max)])
-            .ok(),
-        Source::Url(_) => None,
+fn bound_held_file(file: &File, costs: FileTokens) -> u64 {
+    match &file.source {
+        Source::Base64(data) => bound_file(&file.media_type, Some(data), costs),
+        Source::Url(_) => bound_file(&file.media_type, None, costs),
+    }
+}
+
+/// `base64` is `None` for a file that cannot be looked into.
+pub fn bound_file(media_type: &str, base64: Option<&str>, costs: FileTokens) -> u64 {
+    let decoded = |chars_max: usize| {
+        let data = base64?.as_bytes();
+        BASE64_STANDARD.decode(&data[..data.len().min(chars_max)]).ok()
     };
-    if file.is_image() {
+    if media_type.starts_with("image/") {
         let size = decoded(IMAGE_HEAD_CHARS).and_then(|head| imagesize::blob_size(&head).ok());
         let pixels = size
             .filter(|_| costs.goes_by_pixels)
@@ -120,7 +126,7 @@ fn bound_file(file: &File, costs: FileTokens) -> u64 {
             costs.image.min(IMAGE_BASE_TOKENS + pixels / PIXELS_PER_TOKEN_MIN)
         });
     }
-    let is_pdf = file.media_type == "application/pdf";
+    let is_pdf = media_type == "application/pdf";
     match is_pdf.then(|| pdf::measure(&decoded(usize::MAX)?)).flatten() {
         Some(size) => size
             .pages

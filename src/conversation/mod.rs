@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub use arguments::parse_arguments;
 use base64::{Engine, prelude::BASE64_STANDARD};
-pub use bound::{FileTokens, InputBound, bound_input};
+pub use bound::{FileTokens, InputBound, bound_file, bound_input};
 pub use estimate::{Measured, estimate_input, estimate_text, truncate};
 pub use replay::{Block, Fields, Piece, PieceKind, Replay, blocks};
 use serde::{Deserialize, Serialize};

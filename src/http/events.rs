@@ -270,7 +270,7 @@ fn line_reader() -> impl FnMut(&mut BytesMut) -> Result<Option<String>> {
     }
 }
 
-fn frame_reader() -> impl FnMut(&mut BytesMut) -> Result<Option<String>> {
+pub(super) fn frame_reader() -> impl FnMut(&mut BytesMut) -> Result<Option<String>> {
     let mut decoder = MessageFrameDecoder::new();
     move |buffer| {
         let DecodedFrame::Complete(frame) = decoder.decode_frame(buffer).map_err(broken)? else {

@@ -2,6 +2,7 @@
 
 mod credentials;
 mod events;
+mod frames;
 mod pool;
 pub mod retry;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 pub use credentials::{Credentials, SecretKeys, Secrets};
 pub use events::{EventError, Events, Framing, PARSED, Weigh, server_sent, whole_body};
+pub use frames::Frames;
 pub use pool::{Peer, Pool};
 use reqwest::{Certificate, Client, ClientBuilder, Response, Url, header::HeaderMap, redirect::Policy};
 

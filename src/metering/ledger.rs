@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
-use super::{changes::Changes, queue::Queue};
+use super::{changes::Changes, queue::Queues};
 use crate::{
     accounting::Totals,
     bundle::GrantRequest,
@@ -14,7 +14,7 @@ use crate::{
 
 pub struct Ledger {
     store: Arc<Store>,
-    queue: Queue,
+    queues: Queues,
     changes: Changes,
     report_streams: TaskTracker,
 }
@@ -24,7 +24,7 @@ impl Ledger {
         let changes = Changes::default();
         Self {
             store,
-            queue: Queue::new(changes.clone()),
+            queues: Queues::new(changes.clone()),
             changes,
             report_streams: TaskTracker::new(),
         }
@@ -56,8 +56,8 @@ impl Ledger {
         &self.store
     }
 
-    pub(super) fn queue(&self) -> &Queue {
-        &self.queue
+    pub(super) fn queues(&self) -> &Queues {
+        &self.queues
     }
 
     /// Counts a stream of reports as open, until it is dropped.

@@ -113,6 +113,13 @@ impl Limits {
                 "budget.perTask.modelCalls allows {allowed} model calls, and the task needs more"
             )));
         }
+        let mut attribution = request.model.sku().added_to(&self.attribution);
+        let mut budgets = self.budgets.clone();
+        // Whoever holds the key holds the call to its Budgets.
+        if request.model.shared_model().is_some() {
+            attribution.budgets.clear();
+            budgets = Arc::default();
+        }
         Ok(ReservationRequest {
             number: calls.all().len() as u32,
             model: request.model.model.to_string(),
@@ -125,9 +132,9 @@ impl Limits {
             spare: request.spare,
             must_yield: false,
             periods: self.periods,
-            budgets: self.budgets.clone(),
+            budgets,
             is_patient: true,
-            attribution: Arc::new(request.model.sku().added_to(&self.attribution)),
+            attribution: Arc::new(attribution),
             now: Timestamp::now(),
         })
     }

@@ -15,7 +15,7 @@ use super::{
     changes::Phase,
     ledger::Ledger,
     limits::{CallRequest, Limits},
-    queue::Place,
+    queue::{Place, Queue},
 };
 use crate::{
     accounting::{
@@ -84,6 +84,7 @@ impl Permit {
 
 pub struct Meter {
     ledger: Arc<Ledger>,
+    queue: Arc<Queue>,
     calls: Mutex<Calls>,
     /// Commits take turns, so that each knows of the calls before it.
     committing: tokio::sync::Mutex<()>,
@@ -94,9 +95,20 @@ impl Meter {
         Self::resume(ledger, Vec::new(), 0)
     }
 
+    /// For a ledger whose meters are under different Budgets. It waits only behind calls under the same ones.
+    pub fn under(ledger: Arc<Ledger>, budgets: &[String]) -> Self {
+        Self {
+            queue: ledger.queues().of(budgets),
+            ledger,
+            calls: Mutex::default(),
+            committing: Default::default(),
+        }
+    }
+
     /// With the calls that the store has, of which the first `booked` are in its totals.
     pub fn resume(ledger: Arc<Ledger>, calls: Vec<Call>, booked: usize) -> Self {
         Self {
+            queue: ledger.queues().of(&[]),
             ledger,
             calls: Mutex::new(Calls::stored(calls, booked)),
             committing: Default::default(),
@@ -109,7 +121,7 @@ impl Meter {
         journal: &mut J,
         request: CallRequest<'_>,
     ) -> Result<Decision, J::Error> {
-        let queue = self.ledger.queue();
+        let queue = &*self.queue;
         let mut place: Option<Place> = None;
         let mut asked_for_grant_at: Option<Instant> = None;
         loop {

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     time::Duration,
 };
 
@@ -20,6 +20,60 @@ struct Waiter {
     demand: Charge,
 }
 
+/// A queue for each set of Budgets, so that a team whose calls wait holds up no other.
+pub(super) struct Queues {
+    by_budgets: Mutex<BTreeMap<Vec<String>, Weak<Queue>>>,
+    changes: Changes,
+}
+
+impl Queues {
+    pub fn new(changes: Changes) -> Self {
+        Self {
+            by_budgets: Mutex::default(),
+            changes,
+        }
+    }
+
+    /// It lasts while anyone holds it.
+    pub fn of(&self, budgets: &[String]) -> Arc<Queue> {
+        let mut queues = self.by_budgets.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(queue) = queues.get(budgets).and_then(Weak::upgrade) {
+            return queue;
+        }
+        queues.retain(|_, queue| queue.strong_count() > 0);
+        let queue = Arc::new(Queue::new(self.changes.clone()));
+        queues.insert(budgets.into(), Arc::downgrade(&queue));
+        queue
+    }
+
+    pub fn are_empty(&self) -> bool {
+        self.all().iter().all(|(_, queue)| queue.is_empty())
+    }
+
+    /// Of all queues, and of those under each Budget.
+    pub fn demands(&self) -> (Option<Demand>, BTreeMap<String, Demand>) {
+        let mut all = None;
+        let mut by_budget = BTreeMap::<String, Demand>::new();
+        for (budgets, queue) in self.all() {
+            let Some(demand) = queue.demand() else { continue };
+            all = Some(demand.plus(all.unwrap_or_default()));
+            for id in budgets {
+                let sum = by_budget.entry(id).or_default();
+                *sum = sum.plus(demand);
+            }
+        }
+        (all, by_budget)
+    }
+
+    fn all(&self) -> Vec<(Vec<String>, Arc<Queue>)> {
+        let queues = self.by_budgets.lock().unwrap_or_else(PoisonError::into_inner);
+        queues
+            .iter()
+            .filter_map(|(budgets, queue)| Some((budgets.clone(), queue.upgrade()?)))
+            .collect()
+    }
+}
+
 pub(super) struct Queue {
     /// Held by the call that is first, which alone tries again.
     front: tokio::sync::Mutex<()>,
@@ -28,7 +82,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(changes: Changes) -> Self {
+    fn new(changes: Changes) -> Self {
         Self {
             front: Default::default(),
             waiters: Mutex::default(),
@@ -53,7 +107,7 @@ impl Queue {
         }
     }
 
-    pub fn demand(&self) -> Option<Demand> {
+    fn demand(&self) -> Option<Demand> {
         let waiters = self.waiters();
         let demands = || waiters.values().map(|waiter| waiter.demand);
         let next = demands().find(|demand| *demand != Charge::default())?;
@@ -63,7 +117,7 @@ impl Queue {
         })
     }
 
-    pub fn is_empty(&self) -> bool {
+    fn is_empty(&self) -> bool {
         self.waiters().is_empty()
     }
 

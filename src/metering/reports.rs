@@ -32,6 +32,7 @@ pub struct Serving {
     pub smallest_call: Charge,
     pub budgets: Vec<String>,
     pub awaits_clearance: bool,
+    pub directory: Option<String>,
 }
 
 /// The report now, on each change, and a last time when the process has stopped. With no cursor, they have no daily rows.
@@ -90,7 +91,7 @@ impl Reporter {
             Next::Never => return None,
         }
         let phase = *self.changes.borrow_and_update();
-        let is_urgent = phase == Phase::Stopped || !self.ledger.queue().is_empty();
+        let is_urgent = phase == Phase::Stopped || !self.ledger.queues().are_empty();
         let posting = self
             .ledger
             .store()
@@ -125,7 +126,7 @@ impl Reporter {
             changes.wait_for(|phase| *phase == Phase::Stopped),
         )
         .await;
-        let is_urgent = |phase: &Phase| *phase == Phase::Stopped || !self.ledger.queue().is_empty();
+        let is_urgent = |phase: &Phase| *phase == Phase::Stopped || !self.ledger.queues().are_empty();
         let _ = timeout(INTERVAL - URGENT_INTERVAL, changes.wait_for(is_urgent)).await;
     }
 
@@ -136,9 +137,10 @@ impl Reporter {
             smallest_call,
             budgets,
             awaits_clearance,
+            directory,
         } = (self.serving)();
         // A call that leaves the queue after this is counted twice, rather than not at all.
-        let demand = self.ledger.queue().demand();
+        let (demand, demands) = self.ledger.queues().demands();
         let read = async {
             posting?;
             self.ledger.store().posted_statement(self.cursor.clone()).await
@@ -161,6 +163,8 @@ impl Reporter {
             smallest_call,
             budgets,
             demand,
+            demands,
+            directory,
             awaits_clearance,
             is_final: false,
         }

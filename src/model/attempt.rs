@@ -5,24 +5,26 @@ use std::{sync::Arc, time::Duration};
 use futures::{FutureExt, future::BoxFuture};
 use reqwest::{
     Method, StatusCode,
-    header::{CONTENT_TYPE, HeaderValue},
+    header::{CONTENT_TYPE, HeaderMap, HeaderValue},
 };
 use serde_json::json;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Adapter, Decoder, Failure, FailureKind, Model, Origin, RawCall, Reply, Request, Stop, hang_up,
+    Adapter, Decoder, Failure, Model, Origin, RawCall, Reply, Request, Stop,
+    hang_up::{self, Generation},
     prompt::{self, Prompt},
     surrogates::Surrogates,
 };
 use crate::{
     accounting::{Bill, Extent, Reported},
+    bundle::{AGENT_HEADER, BOOKED_HEADER, CALL_HEADER, LOWERED_BY_HEADER, MAX_TOKENS_HEADER, TASK_HEADER},
     conversation::{PieceKind, Replay},
     http::{self, EventError, Events, Framing},
     memory::{MemoryGuard, SMALL_BYTES},
 };
 
-const EVENT_BYTES_MAX: usize = 4 << 20;
+pub(super) const EVENT_BYTES_MAX: usize = 4 << 20;
 const REPLY_BYTES_MAX: usize = 16 << 20;
 /// How many more times an answer is held while its ending is stored: once in the Task, and then for both the Task and the
 /// transcript as JSON, as SQLite's parameter and in its record. The kernel holds one more until the file is synced, and a
@@ -32,8 +34,7 @@ const STORING_COPIES: usize = 9;
 const ROOM_CHECK_BYTES: usize = 4 << 10;
 /// How long a stream that cannot be understood is given to end, which bounds its bill.
 const END_WAIT: Duration = Duration::from_secs(1);
-const ERROR_BYTES_MAX: usize = 64 << 10;
-const MODEL_NAME_BYTES_MAX: usize = 256;
+pub(super) const ERROR_BYTES_MAX: usize = 64 << 10;
 
 /// How an attempt ended.
 pub type Response = Result<Stop, Failure>;
@@ -44,18 +45,6 @@ enum Phase {
     Streaming(Events, Box<dyn Decoder>),
     /// The provider gave no stream.
     Over,
-}
-
-/// What is known of the provider's side of the call.
-#[derive(Clone, Copy, PartialEq)]
-enum Generation {
-    /// The request never arrived, or was refused.
-    NotBegun,
-    /// It may be generating still.
-    Begun(Instant),
-    Stopped(Duration),
-    /// It ran to an end that was not streamed, and so may have used its whole limit.
-    Unseen,
 }
 
 /// One try at a call. Nothing is sent until it is run.
@@ -72,6 +61,8 @@ pub struct Attempt {
     read_bytes: usize,
     /// Set if the response calls itself plain text, as some servers' streams do.
     odd_media_type: Option<String>,
+    is_booked_elsewhere: bool,
+    lowered_by: Option<String>,
 }
 
 impl Attempt {
@@ -94,6 +85,8 @@ impl Attempt {
             reply: Reply::default(),
             read_bytes: 0,
             odd_media_type: None,
+            is_booked_elsewhere: false,
+            lowered_by: None,
         }
     }
 
@@ -142,44 +135,24 @@ impl Attempt {
 
     /// Whether hanging up now would only hide the bill, and not end it.
     pub fn would_go_on(&self) -> bool {
-        self.model.goes_on_after_hang_up && matches!(self.generation, Generation::Begun(_))
+        self.generation.would_go_on(&self.model)
     }
 
     pub fn bill(&self) -> Bill {
-        let ran_for = match self.generation {
-            Generation::NotBegun => return Bill::Free,
-            Generation::Begun(since) => since.elapsed(),
-            Generation::Stopped(after) => after,
-            Generation::Unseen => Duration::ZERO,
+        let most = Extent {
+            input_tokens: self.input_tokens,
+            output_tokens: self.max_tokens,
         };
-        let mut reported = self.usage();
-        if self.model.spec.caches_for_an_hour() {
-            reported
-                .long_cache_write_tokens
-                .get_or_insert(reported.tokens.cache_write_tokens);
-        }
-        reported.model = self
-            .reply
-            .model
-            .clone()
-            .filter(|name| name.len() <= MODEL_NAME_BYTES_MAX);
-        // Servers that do not count the output send zero.
-        reported.is_final &= reported.tokens.generated() > 0 || self.reply.is_blank();
-        let may_have_used_all = self.would_go_on()
-            || self.generation == Generation::Unseen
-            || self.reply.stop == Some(Stop::OutputLimit);
-        let output_tokens = match may_have_used_all {
-            true => self.max_tokens,
-            false => hang_up::output_tokens_max(self.reply.bytes, ran_for).max(reported.tokens.generated()),
+        let reported = Reported {
+            is_booked_elsewhere: self.is_booked_elsewhere,
+            ..self.usage()
         };
-        let input_tokens = Some(reported.tokens.input_tokens)
-            .filter(|tokens| *tokens > 0)
-            .unwrap_or(self.input_tokens);
-        reported.extent = Some(Extent {
-            input_tokens,
-            output_tokens: output_tokens.min(self.max_tokens),
-        });
-        Bill::Due(reported)
+        hang_up::bill(&self.model, self.generation, &self.reply, reported, most)
+    }
+
+    /// The budget for which a shared model lowered the output limit.
+    pub fn lowered_by(&self) -> Option<&str> {
+        self.lowered_by.as_deref()
     }
 
     /// Takes the reply's tool calls, and what must be sent back with it.
@@ -227,37 +200,21 @@ impl Attempt {
             let client = model.authorise(request).await?;
             if let Phase::Unsent(request) = std::mem::replace(&mut self.phase, Phase::Over) {
                 self.phase = Phase::Sent(client.execute(*request).boxed());
-                self.generation = Generation::Begun(Instant::now());
+                self.generation = Generation::begin();
             }
         }
         let Phase::Sent(answer) = &mut self.phase else {
             return Ok(());
         };
-        let Model { pool, url, spec, .. } = &*model;
+        let spec = &model.spec;
         let adapter = self.adapter;
-        let answer = timeout(spec.idle_timeout.0, answer).await;
+        let response = self
+            .generation
+            .await_response(&model, answer, spec.idle_timeout)
+            .await;
         self.phase = Phase::Over;
-        let response = match answer {
-            Ok(Ok(response)) => response,
-            Ok(Err(error)) => {
-                if error.is_connect() {
-                    self.generation = Generation::NotBegun;
-                } else {
-                    self.generation.stop();
-                    pool.close_idle_connections();
-                }
-                let origin = url.origin().ascii_serialization();
-                let cause = http::root_cause(&error);
-                return Err(Failure::transient(format!("no answer from {origin}: {cause}")));
-            }
-            Err(_) => {
-                pool.close_idle_connections();
-                return Err(Failure::silent(format!(
-                    "the provider said nothing for {}",
-                    spec.idle_timeout
-                )));
-            }
-        };
+        let response = response?;
+        self.note_shared_model(response.headers());
         let media_type = response
             .headers()
             .get(CONTENT_TYPE)
@@ -279,6 +236,15 @@ impl Attempt {
         Ok(())
     }
 
+    fn note_shared_model(&mut self, headers: &HeaderMap) {
+        let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        self.is_booked_elsewhere = headers.contains_key(BOOKED_HEADER);
+        self.lowered_by = text(LOWERED_BY_HEADER).map(|budget| format!("{budget:.300}"));
+        if let Some(limit) = text(MAX_TOKENS_HEADER).and_then(|limit| limit.parse().ok()) {
+            self.max_tokens = self.max_tokens.min(limit);
+        }
+    }
+
     async fn body_start(&mut self, response: reqwest::Response) -> String {
         let body = timeout(
             self.model.spec.idle_timeout.0,
@@ -291,12 +257,7 @@ impl Attempt {
     async fn refusal(&mut self, response: reqwest::Response) -> Failure {
         let status = response.status();
         let headers = response.headers().clone();
-        let begun = self.generation;
-        match status.as_u16() {
-            // A gateway that gave up waiting does not know what the model behind it did.
-            504 | 524 => self.generation.stop(),
-            _ => self.generation = Generation::NotBegun,
-        }
+        let begun = self.generation.refuse(status);
         let body = self.body_start(response).await;
         let mut failure = Failure::refused(status, &headers, &body);
         if status == StatusCode::NOT_FOUND {
@@ -304,11 +265,7 @@ impl Attempt {
                 .message
                 .insert_str(0, "check the ModelConfig's model and baseUrl: ");
         }
-        if failure.kind == FailureKind::Garbled {
-            // The model wrote it, and the provider does not say how much that was.
-            self.generation = begun;
-            self.generation.stop();
-        }
+        self.generation.reconsider(begun, &failure);
         failure
     }
 
@@ -370,19 +327,13 @@ impl Attempt {
             if is_keep_alive(&data) {
                 continue;
             }
-            let data = self.surrogates.mend(data);
+            let data = self.surrogates.mend(&data);
             let decoded = decoder.event(&data, &mut self.reply);
             if let Err(failure) = &decoded
                 && failure.is_from_provider
             {
-                let is_refusal = failure.kind != FailureKind::Garbled
-                    && self.reply.bytes == 0
-                    && decoder.usage().tokens.total_tokens == 0;
-                if is_refusal {
-                    self.generation = Generation::NotBegun
-                } else {
-                    self.generation.stop()
-                }
+                let is_untouched = self.reply.bytes == 0 && decoder.usage().tokens.total_tokens == 0;
+                self.generation.fail(failure, is_untouched);
             } else if decoded.is_err()
                 && self.model.goes_on_after_hang_up
                 && events.ends_within(END_WAIT).await
@@ -414,14 +365,6 @@ impl Attempt {
     }
 }
 
-impl Generation {
-    fn stop(&mut self) {
-        if let Self::Begun(since) = *self {
-            *self = Self::Stopped(since.elapsed());
-        }
-    }
-}
-
 fn is_keep_alive(event: &str) -> bool {
     ["ping", "keep-alive", "keepalive", "heartbeat"]
         .iter()
@@ -434,7 +377,7 @@ fn not_a_stream(media_type: &str) -> Failure {
     ))
 }
 
-fn tag(
+pub(super) fn tag(
     post: &mut reqwest::Request,
     Origin {
         namespace,
@@ -448,9 +391,9 @@ fn tag(
         json!({"cardinal_agent": agent, "cardinal_task": task_id, "cardinal_call": call_number});
     for (name, value) in [
         ("x-litellm-spend-logs-metadata", for_litellm.to_string()),
-        ("x-cardinal-agent", agent),
-        ("x-cardinal-task", task_id.into()),
-        ("x-cardinal-call", call_number.to_string()),
+        (AGENT_HEADER, agent),
+        (TASK_HEADER, task_id.into()),
+        (CALL_HEADER, call_number.to_string()),
     ] {
         if let Ok(value) = HeaderValue::try_from(value) {
             post.headers_mut().insert(name, value);

@@ -1,6 +1,9 @@
-//! Credentials of the three clouds: keys from Secrets, or the pod's workload identity.
+//! Credentials of the three clouds, from Secrets or the pod's workload identity, and the pod's token for a shared model.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
 
 use anyhow::Context as _;
 use aws_lc_rs::{digest, hmac};
@@ -14,8 +17,8 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use serde::Deserialize;
 
 use crate::{
-    api::{ModelConfigSpec, Provider},
-    bundle::Problem,
+    api::{ModelConfigSpec, Provider, stand_in_name},
+    bundle::{Problem, ProblemKind},
     http::{self as client, Credentials, Secrets, Trust},
 };
 
@@ -30,9 +33,19 @@ pub(super) enum Identity {
     Google(Signer<google::Credential>),
     /// The token, and when to replace it.
     Azure(tokio::sync::Mutex<Option<(HeaderValue, Instant)>>),
+    /// The kubelet keeps the file fresh.
+    Pod(PathBuf),
 }
 
 impl Identity {
+    pub fn of_pod(tokens_dir: &Path, shared_model: &str) -> Result<Self, Problem> {
+        let file = tokens_dir.join(stand_in_name(shared_model));
+        let why = format!("waiting for a pod that has a token for ClusterModelConfig \"{shared_model}\"");
+        file.exists()
+            .then_some(Self::Pod(file))
+            .ok_or_else(|| ProblemKind::Connecting.because(why))
+    }
+
     /// `None` where an API key, or nothing, is enough.
     pub fn of(
         spec: &ModelConfigSpec,
@@ -128,6 +141,12 @@ impl Identity {
                 signer.sign(&mut head, None).await?;
             }
             Self::Google(signer) => signer.sign(&mut head, None).await?,
+            Self::Pod(file) => {
+                let mut header =
+                    HeaderValue::try_from(format!("Bearer {}", std::fs::read_to_string(file)?.trim()))?;
+                header.set_sensitive(true);
+                head.headers.insert(AUTHORIZATION, header);
+            }
             Self::Azure(cached) => {
                 let mut cached = cached.lock().await;
                 let current = match cached.take().filter(|(_, stale_at)| Instant::now() < *stale_at) {

@@ -119,6 +119,11 @@ pub(super) fn asked_for(
     request: &Request,
     tried: Dialect,
 ) -> Option<Quirk> {
+    signed(failure, tried, |quirk| quirk.applies(spec, request))
+}
+
+/// The same, among the quirks that would change the request.
+pub(super) fn signed(failure: &Failure, tried: Dialect, applies: impl Fn(Quirk) -> bool) -> Option<Quirk> {
     let words = failure.provider_words()?;
     let fits = |(quirk, patterns): &&(Quirk, Vec<Regex>)| {
         // Ollama and llama.cpp refuse an image with 500, OpenRouter with 404, and Bedrock a cache point with 403.
@@ -129,7 +134,7 @@ pub(super) fn asked_for(
         };
         is_refusal
             && !tried.has(*quirk)
-            && quirk.applies(spec, request)
+            && applies(*quirk)
             && patterns.iter().all(|pattern| pattern.is_match(words))
     };
     SIGNS.iter().find(fits).map(|(quirk, _)| *quirk)

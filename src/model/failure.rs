@@ -9,7 +9,10 @@ use regex::Regex;
 use reqwest::{StatusCode, header::HeaderMap};
 use serde_json::Value;
 
-use crate::http::{Credentials, EventError, retry};
+use crate::{
+    bundle::REFUSAL_HEADER,
+    http::{Credentials, EventError, retry},
+};
 
 const MESSAGE_CHARS_MAX: usize = 600;
 const WORDS_BYTES_MAX: usize = 4096;
@@ -102,6 +105,10 @@ pub enum FailureKind {
     Filtered,
     /// The provider kept the call waiting.
     Silent,
+    /// A shared model refused the call for a Budget.
+    BudgetExceeded,
+    /// A shared model has too many calls of the namespace's for now.
+    Throttled,
     Other,
 }
 
@@ -171,6 +178,19 @@ impl Failure {
             Some(wait) => Retry::After(wait),
             None => Retry::WithBackoff,
         };
+        let kind = match headers.get(REFUSAL_HEADER).map(|reason| reason.as_bytes()) {
+            Some(b"BudgetExceeded") => Some(FailureKind::BudgetExceeded),
+            Some(b"Throttled") => Some(FailureKind::Throttled),
+            _ => None,
+        };
+        if let Some(kind) = kind {
+            return Self {
+                kind,
+                retry,
+                status: Some(status.as_u16()),
+                ..Self::transient(detail)
+            };
+        }
         // OpenRouter passes the upstream provider's error on as text.
         let upstream = parsed["error"]["metadata"]["raw"]
             .as_str()

@@ -60,10 +60,16 @@ pub async fn count_input(model: &Model, request: &Request<'_>) -> Option<u64> {
         counter.has_no_endpoint.store(true, Relaxed);
         return None;
     };
-    let mut request = reqwest::Request::new(Method::POST, url.parse().ok()?);
-    *request.body_mut() = Some(serde_json::to_vec(&body).ok()?.into());
-    *request.timeout_mut() = Some(COUNT_TIMEOUT);
+    let json = serde_json::to_vec(&body).ok()?;
     drop(body);
+    ask_for_count(model, &url, json).await
+}
+
+pub(super) async fn ask_for_count(model: &Model, url: &str, body: Vec<u8>) -> Option<u64> {
+    let counter = &model.counter;
+    let mut request = reqwest::Request::new(Method::POST, url.parse().ok()?);
+    *request.body_mut() = Some(body.into());
+    *request.timeout_mut() = Some(COUNT_TIMEOUT);
     let response = model
         .authorise(&mut request)
         .await

@@ -9,12 +9,15 @@ mod hang_up;
 mod input_count;
 mod prompt;
 mod providers;
+pub mod relay;
 mod reply;
 mod search;
 mod surrogates;
 mod thinking;
 mod usage_fields;
 mod window;
+
+use std::path::Path;
 
 use reqwest::header::HeaderMap;
 use serde_json::Value;
@@ -157,7 +160,8 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(spec: ModelConfigSpec, secrets: &Secrets) -> Result<Self, Problem> {
+    /// `tokens_dir` has the token for a shared model, unless that asks for none.
+    pub fn new(spec: ModelConfigSpec, secrets: &Secrets, tokens_dir: Option<&Path>) -> Result<Self, Problem> {
         let adapter = providers::adapter_for(&spec, Dialect::default());
         let mut credentials = Credentials::default();
         let key = spec
@@ -171,7 +175,10 @@ impl Model {
         }
         credentials.add(&spec.headers, spec.ca_secret_ref.as_ref(), secrets)?;
         credentials.conceal_url(spec.base_url.as_deref().unwrap_or_default());
-        let identity = Identity::of(&spec, &mut credentials, secrets)?;
+        let identity = match spec.shared_model() {
+            Some(name) => tokens_dir.map(|dir| Identity::of_pod(dir, name)).transpose()?,
+            None => Identity::of(&spec, &mut credentials, secrets)?,
+        };
 
         let url = adapter.url(&spec).parse::<reqwest::Url>();
         let url = url.map_err(|error| ProblemKind::BundleInvalid.because(format!("baseUrl: {error}")))?;

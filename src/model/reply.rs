@@ -200,6 +200,15 @@ impl Reply {
         !self.has_words && self.calls.is_empty()
     }
 
+    /// For a reply that is only passed on. Its size, its ending and whether it is blank stay known.
+    pub fn forget_content(&mut self) {
+        self.fresh_text.clear();
+        self.pieces.clear();
+        self.calls
+            .drain(..self.calls.len().saturating_sub(TOOL_CALLS_MAX));
+        self.calls.iter_mut().for_each(|(_, call)| call.arguments.clear());
+    }
+
     pub fn check_size(&self, bytes_max: usize) -> Result<(), Failure> {
         if self.calls.len() > TOOL_CALLS_MAX {
             return Err(Failure::permanent(format!(

@@ -113,7 +113,11 @@ impl<'a> Search<'a> {
                 }
                 failure.is_rejection() && self.shrinks < BLIND_SHRINKS_MAX && window.try_smaller(refused)
             }
-            FailureKind::Filtered | FailureKind::Silent | FailureKind::Garbled => false,
+            FailureKind::Filtered
+            | FailureKind::Silent
+            | FailureKind::Garbled
+            | FailureKind::BudgetExceeded
+            | FailureKind::Throttled => false,
         };
         self.shrinks += u32::from(is_smaller);
         (is_smaller && self.shrinks <= SHRINKS_MAX).then_some(Change::Size)

@@ -1,6 +1,6 @@
 //! Joins the halves of a character that a server has put in two events, as `"\ud83d"` and `"\ude00"`.
 
-use std::sync::LazyLock;
+use std::{borrow::Cow, sync::LazyLock};
 
 use regex::{Captures, Regex};
 
@@ -21,12 +21,12 @@ pub(super) struct Surrogates {
 
 impl Surrogates {
     /// A half that has no partner becomes U+FFFD.
-    pub fn mend(&mut self, event: String) -> String {
+    pub fn mend<'a>(&mut self, event: &'a str) -> Cow<'a, str> {
         if !event.contains(r"\ud") && !event.contains(r"\uD") {
-            return event;
+            return event.into();
         }
         let earlier = self.first_half.take();
-        let mended = ESCAPES.replace_all(&event, |found: &Captures| {
+        ESCAPES.replace_all(event, |found: &Captures| {
             match (found.name("whole"), found.name("first")) {
                 (Some(whole), _) => whole.as_str().to_owned(),
                 (_, Some(first)) if found.name("end").is_some() => {
@@ -38,8 +38,7 @@ impl Surrogates {
                     .as_ref()
                     .map_or(REPLACEMENT.into(), |first| format!("{first}{}", &found[0])),
             }
-        });
-        mended.into_owned()
+        })
     }
 }
 
@@ -55,8 +54,7 @@ mod tests {
             r#""\ude00 \ud83d\ude00 \\ud83d""#,
             r#""\ude00\ud83d!""#,
         ];
-        let texts =
-            events.map(|event| serde_json::from_str::<String>(&surrogates.mend(event.into())).unwrap());
+        let texts = events.map(|event| serde_json::from_str::<String>(&surrogates.mend(event)).unwrap());
         assert_eq!(texts, ["a", "😀 😀 \\ud83d", "\u{fffd}\u{fffd}!"]);
     }
 }

@@ -9,6 +9,7 @@ use crate::{
     conversation::estimate_text,
     http::Secrets,
     model::{Model, Prefix},
+    proxy,
     telemetry::traces::Exporter,
     tools::{ToolSet, Toolbox},
 };
@@ -43,7 +44,7 @@ impl Config {
         tokens_dir: Option<&Path>,
         previous: Option<&Self>,
     ) -> Self {
-        let build = |spec: &_| Model::new(Clone::clone(spec), secrets).map(Arc::new);
+        let build = |spec: &_| Model::new(Clone::clone(spec), secrets, tokens_dir).map(Arc::new);
         let fallback = || {
             previous
                 .and_then(|old| old.model.clone())
@@ -148,6 +149,9 @@ impl Config {
         let Some(model) = &self.model else {
             return Charge::default();
         };
+        if self.bundle.sharing.is_some() {
+            return proxy::smallest_call(&model.spec);
+        }
         let prefix = self.prefix(model, &self.tools.current_tool_set());
         let input_tokens = model.counter.prefix_tokens_max(prefix) + SHORT_QUESTION_TOKENS;
         Charge::at_most(input_tokens, OUTPUT_TOKENS_MIN, model.spec.cap_pricing())

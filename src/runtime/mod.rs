@@ -18,7 +18,7 @@ use std::{
 
 pub use caller::Caller;
 pub use config::Config;
-use futures::Stream;
+use futures::{FutureExt, Stream, future::OptionFuture};
 use jiff::{Timestamp, civil::Date};
 pub use stream::Subscription;
 pub use tasks::TaskService;
@@ -29,6 +29,7 @@ use crate::{
     bundle::{CallerSpend, Clearance, ProblemKind, Report},
     memory,
     metering::{self, Ledger, ReportCursor, Serving},
+    proxy::Proxy,
     store::{Store, StoreError},
     telemetry::{
         self,
@@ -44,6 +45,8 @@ const NEWS_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Runtime {
     services: Arc<Services>,
     tasks: TaskService,
+    /// Set if it serves a shared model.
+    proxy: Option<Arc<Proxy>>,
     /// Of its own store. A later bundle may describe the next pod's.
     is_ephemeral: bool,
 }
@@ -58,6 +61,12 @@ impl Runtime {
         tokio::spawn(announce_news(Arc::downgrade(&services)));
         Arc::new(Self {
             tasks: TaskService::start(services.clone()).await,
+            proxy: services
+                .config()
+                .bundle
+                .sharing
+                .is_some()
+                .then(|| Proxy::start(services.store.clone(), services.ledger.clone())),
             is_ephemeral: services.config().bundle.capacity.is_ephemeral,
             services,
         })
@@ -65,6 +74,10 @@ impl Runtime {
 
     pub fn tasks(&self) -> &TaskService {
         &self.tasks
+    }
+
+    pub fn proxy(&self) -> Option<&Proxy> {
+        self.proxy.as_deref()
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -112,11 +125,14 @@ impl Runtime {
         } else {
             Halt::HandOver
         };
-        self.services.running.drain(deadline, halt).await;
+        let deadline = deadline.shared();
+        let calls = OptionFuture::from(self.proxy().map(|proxy| proxy.drain(deadline.clone())));
+        tokio::join!(calls, self.services.running.drain(deadline, halt));
         let last_writes = async {
             self.services.running.ended().await;
+            OptionFuture::from(self.proxy().map(Proxy::ended)).await;
             let config = self.config();
-            if !config.bundle.team_budgets.is_empty() {
+            if !config.bundle.team_budgets.is_empty() || self.proxy.is_some() {
                 self.ledger().surrender_grants().await;
             }
             if let Some(exporter) = &config.exporter {
@@ -129,13 +145,19 @@ impl Runtime {
 
     pub fn reports(&self, cursor: Option<ReportCursor>) -> impl Stream<Item = Report> + use<> {
         let services = self.services.clone();
+        let proxy = self.proxy.clone();
         metering::reports(services.ledger.clone(), cursor, move || {
             let config = services.config();
+            let (budgets, directory) = match &proxy {
+                Some(proxy) => proxy.in_force(),
+                None => (config.bundle.attribution.budgets.clone(), None),
+            };
             Serving {
                 bundle: config.fingerprint.clone(),
                 problem: config.problem(),
                 smallest_call: config.smallest_call(),
-                budgets: config.bundle.attribution.budgets.clone(),
+                budgets,
+                directory,
                 awaits_clearance: services.clearances.is_awaited(),
             }
         })
@@ -149,11 +171,13 @@ impl Runtime {
     pub async fn metrics(&self) -> String {
         let mut snapshot = Snapshot::default();
         if let Ok(statement) = self.services.store.statement(None).await {
-            snapshot.add_totals(
-                "cardinal_store",
-                &[("store", &statement.store_id)],
-                &statement.totals,
-            );
+            // An agent's store has its calls of a shared model too.
+            let prefix = if self.proxy.is_some() {
+                "cardinal_shared_model_store"
+            } else {
+                "cardinal_store"
+            };
+            snapshot.add_totals(prefix, &[("store", &statement.store_id)], &statement.totals);
             if let Some(disk) = statement.disk {
                 snapshot.add_gauge(
                     "cardinal_store_bytes",

@@ -6,6 +6,7 @@ use std::{
 };
 
 use axum::http::{HeaderMap, header};
+use jiff::Timestamp;
 use jsonwebtoken::{Validation, errors::ErrorKind as TokenError};
 use serde_json::Value;
 
@@ -16,9 +17,19 @@ use super::{
 use crate::{
     a2a::{Error, ErrorKind},
     api::OidcRule,
-    bundle::{Audience, Bundle},
+    bundle::{Audience, Bundle, model_audience},
+    proxy::Client,
     runtime::Caller,
 };
+
+/// AWS's SDKs send no bearer token over plain HTTP, so there it is the session token.
+const KEY_HEADERS: [&str; 5] = [
+    "authorization",
+    "x-api-key",
+    "api-key",
+    "x-goog-api-key",
+    "x-amz-security-token",
+];
 
 pub enum Authenticator {
     /// Callers bring ServiceAccount tokens, or those of an issuer in `spec.access.oidc`.
@@ -36,6 +47,13 @@ struct Claims(Arc<Value>);
 impl Claims {
     fn subject(&self) -> &str {
         self.0["sub"].as_str().unwrap_or_default()
+    }
+
+    /// Its namespace and name.
+    fn service_account(&self) -> Option<(&str, &str)> {
+        self.subject()
+            .strip_prefix("system:serviceaccount:")?
+            .split_once(':')
     }
 
     /// By its name, or else by a path such as `realm_access.roles`.
@@ -167,10 +185,7 @@ impl Authenticator {
         }
 
         let claims = verify(cluster, token, &audiences(bundle)).await?;
-        let account = claims
-            .subject()
-            .strip_prefix("system:serviceaccount:")
-            .and_then(|rest| rest.split_once(':'));
+        let account = claims.service_account();
         if claims.is_admin(bundle) {
             Ok(Caller::Admin(claims.subject().into()))
         } else if claims.is_for(Audience::Call, bundle)
@@ -180,6 +195,34 @@ impl Authenticator {
         } else {
             Err(denied(claims.subject()))
         }
+    }
+
+    /// Checks the token of a shared model's caller, in whichever header its vendor's SDK puts a key.
+    pub async fn model_client(&self, headers: &HeaderMap, shared_model: &str) -> Result<Client, Error> {
+        let Self::Tokens { cluster, .. } = self else {
+            return check_not_a_web_page(headers).map(|()| Client::Local);
+        };
+        let audience = model_audience(shared_model);
+        let values = KEY_HEADERS
+            .iter()
+            .filter_map(|name| headers.get(*name)?.to_str().ok());
+        // Every JWT begins so.
+        let token = values
+            .filter_map(|value| value.split_whitespace().last())
+            .find(|word| word.starts_with("eyJ"));
+        let token = token.ok_or_else(|| refuse("the API key is no ServiceAccount token", &audience))?;
+        let claims = verify(cluster, token, std::slice::from_ref(&audience)).await?;
+        let issued_at = claims.0["iat"]
+            .as_i64()
+            .and_then(|seconds| Timestamp::from_second(seconds).ok());
+        let Some(((namespace, name), issued_at)) = claims.service_account().zip(issued_at) else {
+            return Err(refuse("the token is not a ServiceAccount's", &audience));
+        };
+        Ok(Client::ServiceAccount {
+            namespace: namespace.into(),
+            name: name.into(),
+            issued_at,
+        })
     }
 
     /// Admits the controller and the administrator.

@@ -26,7 +26,7 @@ const FETCH_INTERVAL_MIN: Duration = Duration::from_secs(2);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const CHECK_WAIT: Duration = Duration::from_millis(500);
 const DOCUMENT_BYTES_MAX: usize = 1 << 20;
-const VERIFIED_TOKENS_MAX: usize = 256;
+const VERIFIED_TOKENS_MAX: usize = 2048;
 const VERIFIED_TOKEN_BYTES_MAX: usize = 4096;
 
 pub struct KeySet {

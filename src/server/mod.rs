@@ -14,6 +14,7 @@ mod responses;
 mod rest;
 mod review;
 mod routes;
+mod shared_model;
 
 use std::sync::Arc;
 

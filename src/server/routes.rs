@@ -13,13 +13,14 @@ use jiff::civil::Date;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Server, access_log, grpc, jsonrpc, requests, responses, rest};
+use super::{Server, access_log, grpc, jsonrpc, requests, responses, rest, shared_model};
 use crate::{
     a2a::{self, Error, ErrorKind},
     bundle::{
-        Audience, Bundle, CALLERS_PATH, CLEARANCE_PATH, GRANT_PATH, HALT_PATH, READY_PATH, REPORT_PATH,
-        TASK_CALLER_PATH, fingerprint,
+        Audience, Bundle, CALLERS_PATH, CLEARANCE_PATH, DIRECTORY_PATH, GRANT_PATH, HALT_PATH, READY_PATH,
+        REPORT_PATH, TASK_CALLER_PATH, fingerprint,
     },
+    proxy::Proxy,
     telemetry::metrics,
 };
 
@@ -34,18 +35,23 @@ fn control_routes() -> Router<Arc<Server>> {
         .route(GRANT_PATH, post(grant))
         .route(CLEARANCE_PATH, post(clear))
         .route(HALT_PATH, post(halt))
+        .route(DIRECTORY_PATH, post(directory))
         .route("/metrics", get(metrics))
 }
 
 pub fn router(server: Arc<Server>) -> Router {
-    control_routes()
-        .route("/", post(jsonrpc::handle))
-        .route(a2a::CARD_PATH, get(card))
+    let common = control_routes()
         .route("/usage", get(usage))
         .route(CALLERS_PATH, get(spend_by_caller))
-        .route(TASK_CALLER_PATH, get(caller_of_task))
         .route(READY_PATH, get(readiness))
-        .route("/healthz", get(|| async { "ok" }))
+        .route("/healthz", get(|| async { "ok" }));
+    if server.runtime.proxy().is_some() {
+        return common.fallback(shared_model::handle).with_state(server);
+    }
+    common
+        .route("/", post(jsonrpc::handle))
+        .route(a2a::CARD_PATH, get(card))
+        .route(TASK_CALLER_PATH, get(caller_of_task))
         .route(grpc::PATH, post(grpc::handle))
         .fallback(rest::handle)
         .with_state(server)
@@ -222,10 +228,19 @@ async fn grant(State(server): State<Arc<Server>>, headers: HeaderMap, body: Body
     }
 }
 
+async fn directory(State(server): State<Arc<Server>>, headers: HeaderMap, body: Body) -> Result<(), Error> {
+    let directory = controllers_request(&server, &headers, body).await?;
+    let proxy = server.runtime.proxy();
+    let proxy = proxy.ok_or_else(|| ErrorKind::UnsupportedOperation.because("this is no shared model"))?;
+    Ok(proxy.accept(directory).await?)
+}
+
 /// A pod without keys cannot check the controller's token either, so it says why here.
 async fn readiness(State(server): State<Arc<Server>>) -> Response {
     match server.authenticator.check_keys().await {
-        Ok(()) if server.runtime.is_ready() => StatusCode::OK.into_response(),
+        Ok(()) if server.runtime.is_ready() && server.runtime.proxy().is_none_or(Proxy::is_ready) => {
+            StatusCode::OK.into_response()
+        }
         Ok(()) | Err(None) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
         Err(Some(why)) => (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
     }

@@ -15,7 +15,7 @@ use crate::store::{
     tables::books::Books,
 };
 
-const TABLES: [&str; 11] = [
+const TABLES: [&str; 12] = [
     "store",
     "meters",
     "tasks",
@@ -24,6 +24,7 @@ const TABLES: [&str; 11] = [
     "results",
     "pushes",
     "calls",
+    "open_calls",
     "rollups",
     "daily",
     "tallies",

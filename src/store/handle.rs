@@ -6,13 +6,13 @@ use anyhow::Context;
 use jiff::{Timestamp, civil::Date};
 
 use super::{
-    Acquisition, Adoption, Conversation, Cursor, DuePush, Ending, LateCall, Page, PostgresSettings,
+    Acquisition, Adoption, Conversation, Cursor, DuePush, Ending, LateCall, LoneCall, Page, PostgresSettings,
     PushTarget, Result, Results, Saved, Signal, Step, StoreError, StoredTask, TaskFilter, TaskProgress,
     WhenLocked,
     engine::sqlite::Sqlite,
     tables::{
-        books::Books, checkpoints, conversations, ledger, listing, pushes, replicas, results, statement,
-        tasks, transaction::Transaction, unposted,
+        books::Books, checkpoints, conversations, directory, ledger, listing, open_calls, pushes, replicas,
+        results, statement, tasks, transaction::Transaction, unposted,
     },
     turns,
     worker::Purpose,
@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     a2a::{PushConfig, Task},
-    accounting::{Charges, Reservation, Shortfall, utc_day},
-    bundle::{CallerSpend, Disk, GrantRequest, Statement},
+    accounting::{Call, Charges, RecentTask, Reservation, ReservationRequest, Shortfall, utc_day},
+    bundle::{CallerSpend, Directory, Disk, GrantRequest, Statement},
 };
 
 /// One runtime's handle on an agent's store. Each method is one transaction, durable when it
@@ -90,6 +90,53 @@ impl Store {
     pub async fn end_call(&self, late: Arc<LateCall>) -> Result<()> {
         self.writer
             .write(Purpose::Ending, async move |tx| turns::end_call(tx, &late).await)
+            .await
+    }
+
+    /// Reserves a call that belongs to no task, and puts it on record.
+    pub async fn open_call(
+        &self,
+        lone: Arc<LoneCall>,
+        request: ReservationRequest,
+    ) -> Result<std::result::Result<Reservation, Shortfall>> {
+        self.writer
+            .write(Purpose::NewTask, async move |tx| {
+                open_calls::open(tx, &lone, &request).await
+            })
+            .await
+    }
+
+    /// Books it. `summary` has its id.
+    pub async fn close_call(&self, lone: Arc<LoneCall>, call: Call, summary: RecentTask) -> Result<()> {
+        self.writer
+            .write(Purpose::Ending, async move |tx| {
+                open_calls::close(tx, &lone.caller, &call, &summary).await
+            })
+            .await
+    }
+
+    /// Books some such calls of processes that are gone, and says how many.
+    pub async fn close_orphaned_calls(&self) -> Result<usize> {
+        let owner = self.owner.clone();
+        if !self
+            .writer
+            .read(async move |db| open_calls::has_orphans(db, &owner).await)
+            .await?
+        {
+            return Ok(0);
+        }
+        self.writer
+            .write(Purpose::Upkeep, async |tx| open_calls::close_orphans(tx).await)
+            .await
+    }
+
+    pub async fn directory(&self) -> Result<Option<Directory>> {
+        self.writer.read(directory::get).await
+    }
+
+    pub async fn put_directory(&self, new: Arc<Directory>) -> Result<()> {
+        self.writer
+            .write(Purpose::Upkeep, async move |tx| directory::put(tx, &new))
             .await
     }
 

@@ -5,6 +5,7 @@ mod engine;
 mod first_format;
 mod handle;
 mod opening;
+mod persist;
 mod schema;
 mod tables;
 mod turns;
@@ -18,6 +19,7 @@ pub use self::schema::{PostgresSecrets, PostgresSettings};
 pub use self::{
     engine::sqlite::WhenLocked,
     handle::Store,
+    persist::persist,
     tables::{
         checkpoints::Results,
         conversations::{Conversation, Transcript},
@@ -149,6 +151,13 @@ pub struct LateCall {
     pub call: Call,
     /// What replaces the task's metadata of the same names.
     pub metadata: Metadata,
+}
+
+/// A call that belongs to no task.
+#[derive(Clone, Debug)]
+pub struct LoneCall {
+    pub id: String,
+    pub caller: String,
 }
 
 /// The tasks that a runtime has just taken over.

@@ -13,6 +13,7 @@ const LAYERS: &[&[&str]] = &[
     &["cli"],
     &["controller", "server"],
     &["runtime"],
+    &["proxy"],
     &["metering"],
     &["model", "tools", "store", "compile"],
     &["telemetry"],

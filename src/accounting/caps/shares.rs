@@ -6,7 +6,7 @@ use jiff::{ToSpan, civil::Date};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::accounting::{Amount, Call, Cap, Charge, ChargeHistory, PeriodCharge, PeriodCharges};
+use crate::accounting::{Amount, Bill, Call, Cap, Charge, ChargeHistory, PeriodCharge, PeriodCharges};
 
 /// A UTC day or month.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -210,13 +210,22 @@ pub struct Charges {
 
 impl Charges {
     pub fn hold(&mut self, call: &Call) {
-        self.period_charges_of(call)
-            .for_each(|period_charges| period_charges.hold(call));
+        self.own.hold(call);
+        self.budget_charges_of(call)
+            .for_each(|charges| charges.hold(call));
     }
 
     pub fn settle(&mut self, call: &Call) {
-        self.period_charges_of(call)
-            .for_each(|period_charges| period_charges.settle(call));
+        self.own.settle(call);
+        if call.attribution.budgets.is_empty() {
+            return;
+        }
+        let mut free = None;
+        if call.is_booked_elsewhere() {
+            free.insert(call.clone()).settle(Bill::Free, None, None);
+        }
+        self.budget_charges_of(call)
+            .for_each(|charges| charges.settle(free.as_ref().unwrap_or(call)));
     }
 
     /// Also drops the accounts that have nothing left to say about this month.
@@ -257,13 +266,11 @@ impl Charges {
         }
     }
 
-    fn period_charges_of<'a>(&'a mut self, call: &'a Call) -> impl Iterator<Item = &'a mut ChargeHistory> {
+    fn budget_charges_of<'a>(&'a mut self, call: &'a Call) -> impl Iterator<Item = &'a mut ChargeHistory> {
         let budget_accounts = self
             .budget_accounts
             .iter_mut()
             .filter(|(id, _)| call.attribution.is_charged_to(id));
-        budget_accounts
-            .map(|(_, budget_account)| &mut budget_account.charges)
-            .chain([&mut self.own])
+        budget_accounts.map(|(_, budget_account)| &mut budget_account.charges)
     }
 }

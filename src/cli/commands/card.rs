@@ -23,6 +23,7 @@ pub struct Args {
 pub fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     let installation = args.installation.into();
     let mut bundles = bundles(&args.files.read(cluster, &installation)?, &installation, false)?;
+    bundles.retain(|bundle| bundle.sharing.is_none());
     ensure!(!bundles.is_empty(), "the files hold no Agent");
     if let Some(name) = args.agent {
         bundles.retain(|bundle| bundle.name == name);

@@ -14,12 +14,18 @@ pub struct Args {
     files: Files,
     #[arg(short, long, value_enum, default_value = "yaml")]
     output: Format,
+    /// Refuse ModelConfigs, as the chart's `sharedModelsOnly` policy does
+    #[arg(long)]
+    shared_models_only: bool,
     #[command(flatten)]
     installation: InstallationArgs,
 }
 
 pub fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
-    let installation = Installation::from(args.installation);
+    let installation = Installation {
+        has_shared_models_only: args.shared_models_only,
+        ..args.installation.into()
+    };
     let manifests = args.files.read(cluster, &installation)?;
     let compiled = manifests
         .agents

@@ -88,7 +88,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
             .patch(&deployment, &PatchParams::default(), &stop)
             .await?;
         election.win(|| ()).await;
-        controller::release_all(&client, &settings.scope).await?;
+        controller::release_all(&client, &settings.scope, &namespace).await?;
         election.resign().await;
         return Ok(());
     }

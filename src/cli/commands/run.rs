@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    api::{Access, Agent},
+    api::{Access, Agent, SHARED_PREFIX, stand_in_name},
     bundle::{Bundle, Cards, Clearance, Telemetry, fingerprint},
     cli::{
         files::{Files, bundles},
@@ -29,7 +29,7 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     files: Files,
-    /// The first Agent's port on 127.0.0.1; the others follow in file order. 0 picks free ports
+    /// The first Agent's port on 127.0.0.1; the others follow in file order, and then the ClusterModelConfigs. 0 picks free ports
     #[arg(long, default_value_t = 8080)]
     port: u16,
     /// Where tasks and totals are kept
@@ -58,12 +58,17 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
         has_open_metrics: false,
         tracing: args.tracing.tracing(),
     };
+    // Their Secrets are looked for, and their stores kept, beside the Agents'.
     let installation = Installation {
         telemetry,
+        controller_namespace: cluster.files_namespace().into(),
         ..Installation::default()
     };
     let manifests = args.files.read(cluster, &installation)?;
-    ensure!(!manifests.agents.is_empty(), "the files hold no Agent");
+    ensure!(
+        !manifests.agents.is_empty(),
+        "the files hold no Agent or ClusterModelConfig"
+    );
     let flags = args
         .secrets
         .iter()
@@ -99,7 +104,17 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
         let url = format!("http://{}", listener.local_addr()?);
         let runtime = Runtime::start(store, config).await;
         runtime.clear(Clearance::UNWATCHED);
-        agents.push((agent.name_any(), url, runtime, listener));
+        if let Some(proxy) = runtime.proxy() {
+            proxy.accept(Default::default()).await?;
+        }
+        agents.push((
+            agent
+                .stands_in_for()
+                .map_or(agent.name_any(), |name| format!("{SHARED_PREFIX}{name}")),
+            url,
+            runtime,
+            listener,
+        ));
     }
 
     let runtimes: Vec<_> = agents.iter().map(|(_, _, runtime, _)| runtime.clone()).collect();
@@ -156,6 +171,15 @@ fn localise(agent: &Agent, mut bundle: Bundle, urls: &Urls) -> Bundle {
             budget.name, bundle.name
         );
     }
+    for model in [&mut bundle.model].into_iter().chain(&mut bundle.fallback_models) {
+        if let Some(proxy) = model.shared_model().map(stand_in_name) {
+            let url = urls
+                .iter()
+                .find(|((_, name), _)| *name == proxy)
+                .map(|(_, url)| url.as_str());
+            model.base_url = Some(compile::base_url_at(model, url.unwrap_or_default()));
+        }
+    }
     // The folder outlasts the process.
     bundle.capacity.is_ephemeral = false;
     for delegate in &mut bundle.delegates {
@@ -168,7 +192,10 @@ fn localise(agent: &Agent, mut bundle: Bundle, urls: &Urls) -> Bundle {
 
 fn load(bundle: Bundle, manifests: &Manifests, flags: &[SecretFlag]) -> anyhow::Result<Config> {
     let namespace = bundle.namespace.clone();
-    let name = bundle.name.clone();
+    let name = match &bundle.sharing {
+        Some(sharing) => format!("ClusterModelConfig {}", sharing.name),
+        None => format!("Agent {}", bundle.name),
+    };
     let read = |secret: &str| {
         let given = flags
             .iter()
@@ -195,7 +222,7 @@ fn load(bundle: Bundle, manifests: &Manifests, flags: &[SecretFlag]) -> anyhow::
     );
     match config.problem().filter(|problem| problem.kind.is_in_a_file()) {
         Some(problem) => {
-            bail!("Agent {name}: {problem}. Secrets come from the files, or from --secret NAME/KEY=VARIABLE")
+            bail!("{name}: {problem}. Secrets come from the files, or from --secret NAME/KEY=VARIABLE")
         }
         None => Ok(config),
     }

@@ -17,15 +17,16 @@ use super::{Broken, Catalog, Fragments, drop_nulls};
 use crate::{
     accounting::{Pricing, TeamBudget},
     api::{
-        API_VERSION, Agent, AnyBudget, Budget, ClusterBudget, GROUP, Labels, ModelConfig, ModelConfigSpec,
-        PriceCorrection, Spender, ToolServer, ToolServerSpec,
+        API_VERSION, Agent, AnyBudget, Budget, ClusterBudget, ClusterModelConfig, GROUP, Labels, ModelConfig,
+        ModelConfigSpec, PriceCorrection, Spender, ToolServer, ToolServerSpec,
     },
 };
 
-const KINDS: [&str; 6] = [
+const KINDS: [&str; 7] = [
     "Agent",
     "Budget",
     "ClusterBudget",
+    "ClusterModelConfig",
     "ModelConfig",
     "PriceCorrection",
     "ToolServer",
@@ -34,6 +35,7 @@ const KINDS: [&str; 6] = [
 pub(super) static AGENT_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Agent>);
 static BUDGET_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<Budget>);
 static CLUSTER_BUDGET_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ClusterBudget>);
+static SHARED_MODEL_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ClusterModelConfig>);
 static PRICE_CORRECTION_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<PriceCorrection>);
 static MODEL_CONFIG_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ModelConfig>);
 static TOOL_SERVER_RULES: LazyLock<Rules> = LazyLock::new(Rules::of::<ToolServer>);
@@ -43,6 +45,7 @@ pub(super) fn rules_of(kind: &str) -> Option<&'static Rules> {
         &AGENT_RULES,
         &BUDGET_RULES,
         &CLUSTER_BUDGET_RULES,
+        &SHARED_MODEL_RULES,
         &MODEL_CONFIG_RULES,
         &PRICE_CORRECTION_RULES,
         &TOOL_SERVER_RULES,
@@ -90,6 +93,8 @@ pub struct Manifests {
     /// In file order.
     pub agents: Vec<Agent>,
     pub budgets: Vec<Budget>,
+    /// In file order.
+    pub shared_models: Vec<ClusterModelConfig>,
     /// These are only checked: what they select is not in the files.
     cluster_budgets: Vec<ClusterBudget>,
     corrections: Vec<PriceCorrection>,
@@ -100,6 +105,7 @@ pub struct Manifests {
     /// Positions in `agents`.
     agent_positions: BTreeMap<Key, usize>,
     secrets: BTreeMap<Key, Secret>,
+    namespaces: BTreeMap<String, Labels>,
     config_maps: BTreeMap<Key, Fragments>,
     files: Vec<File>,
     places: BTreeMap<(String, Key), Place>,
@@ -158,6 +164,7 @@ impl Manifests {
             && self.budgets.is_empty()
             && self.cluster_budgets.is_empty()
             && self.corrections.is_empty()
+            && self.shared_models.is_empty()
             && self.models.is_empty()
             && self.tool_servers.is_empty()
     }
@@ -167,14 +174,28 @@ impl Manifests {
             agent.namespace_name().into(),
             agent.metadata.name.clone().unwrap_or_default(),
         );
-        let place = self
-            .places
-            .get(&("Agent".into(), key))
-            .map(|place| self.describe(place, &field));
+        let key = match agent.stands_in_for() {
+            Some(name) => ("ClusterModelConfig".into(), (String::new(), name.into())),
+            None => ("Agent".into(), key),
+        };
+        let place = self.places.get(&key).map(|place| self.describe(place, &field));
         ManifestError {
             place: place.unwrap_or_default(),
             field,
             message,
+        }
+    }
+
+    /// What the chart's admission policy would say of the ModelConfigs.
+    pub fn refuse_own_models(&mut self) {
+        for key in self.models.keys().cloned().collect::<Vec<_>>() {
+            if let Some(place) = self.places.get(&("ModelConfig".into(), key)).cloned() {
+                self.refuse(
+                    &place,
+                    "",
+                    "only shared models are allowed; remove it, and name cluster/NAME in its Agents",
+                );
+            }
         }
     }
 
@@ -203,7 +224,7 @@ impl Manifests {
                 "not a Kubernetes object: it needs apiVersion and kind",
             );
         };
-        let is_core = api_version == "v1" && ["Secret", "ConfigMap"].contains(&&*kind);
+        let is_core = api_version == "v1" && ["Secret", "ConfigMap", "Namespace"].contains(&&*kind);
         let group = api_version.split('/').next().unwrap_or_default();
         let is_slip = KINDS.contains(&&*kind) && (nearest(group, [GROUP]).is_some() || !group.contains('.'));
         if !is_core && group != GROUP && !is_slip {
@@ -226,7 +247,16 @@ impl Manifests {
             return self.refuse(&place, "metadata.name", "a name is required, as a string");
         };
         place.object = format!("{kind} {name}");
-        if object["metadata"]
+        if kind == "Namespace" && is_core {
+            let mut labels: Labels =
+                serde_json::from_value(object["metadata"]["labels"].take()).unwrap_or_default();
+            labels.insert("kubernetes.io/metadata.name".into(), name.clone());
+            self.namespaces.entry(name).or_default().extend(labels);
+            return;
+        }
+        if kind == "ClusterModelConfig" {
+            object["metadata"]["namespace"] = "".into();
+        } else if object["metadata"]
             .get("namespace")
             .is_none_or(|given| given == "")
         {
@@ -299,6 +329,16 @@ impl Manifests {
                     model.as_ref().and_then(|model| model.spec.pricing.as_ref()),
                 );
                 self.models.extend(model.map(|model| (key, model.spec)));
+            }
+            "ClusterModelConfig" => {
+                let shared = self.checked::<ClusterModelConfig>(&place, &SHARED_MODEL_RULES, object);
+                self.check_scale(
+                    &place,
+                    shared
+                        .as_ref()
+                        .and_then(|shared| shared.spec.model.pricing.as_ref()),
+                );
+                self.shared_models.extend(shared);
             }
             "ToolServer" => {
                 let server = self.checked::<ToolServer>(&place, &TOOL_SERVER_RULES, object);
@@ -405,6 +445,18 @@ impl Catalog for Manifests {
 
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {
         self.models.get(&(namespace.into(), name.into())).cloned().map(Ok)
+    }
+
+    fn shared_model(&self, name: &str) -> Option<Result<ClusterModelConfig, String>> {
+        let mut models = self.shared_models.iter();
+        models
+            .find(|model| model.metadata.name.as_deref() == Some(name))
+            .cloned()
+            .map(Ok)
+    }
+
+    fn namespace_labels(&self, namespace: &str) -> Option<Labels> {
+        self.namespaces.get(namespace).cloned()
     }
 
     fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>> {

@@ -16,7 +16,7 @@ use k8s_openapi::{
     },
     apimachinery::pkg::{
         api::resource::Quantity,
-        apis::meta::v1::{LabelSelector, ObjectMeta},
+        apis::meta::v1::{LabelSelector, ObjectMeta, OwnerReference},
         util::intstr::IntOrString,
     },
 };
@@ -159,7 +159,7 @@ impl OwnedObject {
         object.labels_mut().extend(selector(agent));
         // The claim has no owner, so that the books outlive the Agent.
         if kind != ObjectKind::Claim {
-            object.meta_mut().owner_references = agent.controller_owner_ref(&()).map(|owner| vec![owner]);
+            object.meta_mut().owner_references = owner(agent).map(|owner| vec![owner]);
         }
         let fingerprint = fingerprint(json!(object).to_string().as_bytes());
         object
@@ -172,6 +172,15 @@ impl OwnedObject {
             object: json!(object),
         }
     }
+}
+
+fn owner(agent: &Agent) -> Option<OwnerReference> {
+    let reference = agent.reference();
+    Some(OwnerReference {
+        kind: reference.kind?,
+        name: reference.name?,
+        ..agent.controller_owner_ref(&())?
+    })
 }
 
 fn named(name: String) -> ObjectMeta {
@@ -210,7 +219,14 @@ fn service_account(agent: &Agent, workload: &Workload) -> ServiceAccount {
 fn service(agent: &Agent) -> Service {
     // The port serves HTTP/1.1 and gRPC, so it names no protocol for a mesh to hold it to.
     let port = ServicePort {
-        name: Some("a2a".into()),
+        name: Some(
+            if agent.stands_in_for().is_some() {
+                "api"
+            } else {
+                "a2a"
+            }
+            .into(),
+        ),
         port: PORT.into(),
         target_port: Some(IntOrString::String(pod::PORT_NAME.into())),
         protocol: Some("TCP".into()),

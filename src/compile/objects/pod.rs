@@ -15,8 +15,8 @@ use serde_json::json;
 
 use super::{bundle_name, claim_name};
 use crate::{
-    api::{Agent, CaBundle, LabelValue, ObjectName, Workload},
-    bundle::{Audience, Bundle, PORT, POSTGRES_FLAG, paths},
+    api::{Agent, CaBundle, LabelValue, ModelConfigSpec, ObjectName, Workload, stand_in_name},
+    bundle::{Audience, Bundle, PORT, POSTGRES_FLAG, model_audience, paths},
     compile::{Installation, unless_empty},
 };
 
@@ -248,7 +248,7 @@ fn volumes(agent: &Agent, bundle: &Bundle) -> Vec<(Volume, VolumeMount)> {
             &format!("{}/{secret}", paths::SECRETS_DIR),
         ));
     }
-    if let Some(sources) = unless_empty(delegation_tokens(bundle)) {
+    if let Some(sources) = unless_empty(tokens(bundle)) {
         let source = ProjectedVolumeSource {
             sources: Some(sources),
             default_mode: None,
@@ -311,13 +311,16 @@ fn secret_names<'a>(agent: &'a Agent, bundle: &'a Bundle) -> BTreeSet<&'a Object
     names
 }
 
-/// A token for each Agent of the cluster that this one delegates to.
-fn delegation_tokens(bundle: &Bundle) -> Vec<VolumeProjection> {
+/// A token for each Agent of the cluster that this one delegates to, and for each shared model.
+fn tokens(bundle: &Bundle) -> Vec<VolumeProjection> {
     let mut audiences = BTreeMap::new();
     for delegate in &bundle.delegates {
         if let (Some(file), Some(namespace)) = (delegate.token_file(), &delegate.namespace) {
             audiences.insert(file, Audience::Call.of(namespace, &delegate.name));
         }
+    }
+    for name in bundle.models().filter_map(ModelConfigSpec::shared_model) {
+        audiences.insert(stand_in_name(name), model_audience(name));
     }
     let projection = |(path, audience)| VolumeProjection {
         service_account_token: Some(ServiceAccountTokenProjection {

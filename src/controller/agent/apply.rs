@@ -260,7 +260,12 @@ impl<'a> Applier<'a> {
         }
         let object = describe(owned);
         Some(
-            if is_labelled && live.owner_references().iter().any(|owner| owner.kind == "Agent") {
+            if is_labelled
+                && live
+                    .owner_references()
+                    .iter()
+                    .any(|owner| Some(&owner.kind) == self.agent.reference().kind.as_ref())
+            {
                 Health::reconciling(
                     ReadyReason::Progressing,
                     format!("waiting for a deleted Agent's {object} to go"),

@@ -27,7 +27,7 @@ use crate::{
         budget,
         conditions::Health,
         context::Context,
-        key::{GuardedAgent, Key},
+        key::{GuardedAgent, GuardedModel, Key, stand_in},
         scope::Scope,
         usage::{self, Entry, Update},
     },
@@ -204,10 +204,9 @@ pub(super) async fn release(client: &Client, agent: &impl ResourceExt) -> kube::
     let path = format!("/metadata/finalizers/{position}");
     let steps = json!([{"op": "test", "path": path, "value": FINALIZER}, {"op": "remove", "path": path}]);
     let patch = Patch::<()>::Json(serde_json::from_value(steps).map_err(kube::Error::SerdeError)?);
-    match publish::agents(client, &Key::of(agent))
-        .patch(&agent.name_any(), &PatchParams::default(), &patch)
-        .await
-    {
+    let key = Key::of(agent);
+    let (api, _, name) = publish::object_of(client, &key);
+    match api.patch(name, &PatchParams::default(), &patch).await {
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
         outcome => outcome.map(drop),
     }
@@ -220,19 +219,25 @@ pub(super) async fn hold(client: &Client, agent: &Agent) -> kube::Result<()> {
         field_manager: Some(MANAGER.into()),
         ..PatchParams::default()
     };
-    publish::agents(client, &Key::of(agent))
-        .patch(&agent.name_any(), &params, &Patch::Merge(patch))
-        .await
-        .map(drop)
+    let key = Key::of(agent);
+    let (api, _, name) = publish::object_of(client, &key);
+    api.patch(name, &params, &Patch::Merge(patch)).await.map(drop)
 }
 
-/// Lets every Agent be deleted with no controller, and marks its books as stale until one reads them again.
-pub async fn release_all(client: &Client, scope: &Scope) -> kube::Result<()> {
+/// Lets every Agent and shared model be deleted with no controller, and marks its books as stale until one reads them again.
+pub async fn release_all(client: &Client, scope: &Scope, own_namespace: &str) -> kube::Result<()> {
     let ours = ListParams {
         field_selector: scope.fields(),
         ..ListParams::default()
     };
-    for guarded in scope.api::<GuardedAgent>(client).list(&ours).await? {
+    let mut agents = scope.api::<GuardedAgent>(client).list(&ours).await?.items;
+    if scope.is_cluster_wide() {
+        let models = kube::Api::<GuardedModel>::all(client.clone())
+            .list(&ListParams::default())
+            .await?;
+        agents.extend(models.iter().map(|model| stand_in(model, own_namespace)));
+    }
+    for guarded in agents {
         let status = guarded.0.as_ref().ok().and_then(|agent| agent.status.clone());
         if let Some(mut status) = status.filter(|it| !it.stores.is_empty() && it.stale_since.is_none()) {
             let key = Key::of(&guarded);

@@ -173,12 +173,17 @@ impl<'a> PodHealth<'a> {
     }
 
     fn serving(&self) -> Health {
-        let (reason, message) = match self.agent.spec.suspend {
-            true => (
+        let (reason, message) = match (self.agent.stands_in_for(), self.agent.spec.suspend) {
+            (Some(_), true) => (
+                ReadyReason::Suspended,
+                "the model refuses new calls until spec.suspend is removed",
+            ),
+            (Some(_), false) => (ReadyReason::Serving, "the model is serving"),
+            (None, true) => (
                 ReadyReason::Suspended,
                 "the agent is up, and rejects new tasks until spec.suspend is removed",
             ),
-            false => (ReadyReason::Serving, "the agent is serving"),
+            (None, false) => (ReadyReason::Serving, "the agent is serving"),
         };
         Health::ready(reason, message)
     }

@@ -3,11 +3,11 @@
 
 mod apply;
 mod assess;
-mod clearance;
 mod deploy;
 mod drift;
 mod finalizer;
 mod health;
+mod notices;
 mod observation;
 mod publish;
 mod refresh;
@@ -34,10 +34,11 @@ use self::{
 use super::{
     budget,
     context::Context,
-    key::{GuardedAgent, Key},
+    key::{GuardedAgent, GuardedModel, Key},
     lock,
     metrics::Kind,
     rollout::Rollout,
+    sharing::BudgetNews,
 };
 use crate::{api::Agent, http::retry::backoff};
 
@@ -61,6 +62,7 @@ struct Notes {
     publisher: Publisher,
     finalizer: Finalizer,
     grower: Grower,
+    budget_news: BudgetNews,
     /// When its Deployment was made, and from which generation.
     creation: Option<(Instant, Option<i64>)>,
     failures: u32,
@@ -70,13 +72,16 @@ impl AgentReconciler {
     /// Takes up a rollout where another controller left it. A trial counts as failed until it is looked at.
     pub fn new(context: Arc<Context>, rollout_at_once: Option<usize>) -> Self {
         let mut rollout = Rollout::new(context.installation.image.clone(), rollout_at_once);
-        for agent in context
-            .watches
-            .agents
-            .state()
-            .iter()
-            .filter_map(|agent| agent.0.as_ref().ok())
-        {
+        let mut agents = context.watches.agents.state();
+        agents.extend(
+            context
+                .watches
+                .shared_models
+                .state()
+                .iter()
+                .map(|model| Arc::new(context.watches.stand_in(model))),
+        );
+        for agent in agents.iter().flat_map(|agent| &agent.0) {
             let deployment = context.watches.deployment(agent);
             rollout.record(
                 deploy::candidate(&Key::of(agent), agent, deployment.as_ref()),
@@ -101,7 +106,15 @@ impl AgentReconciler {
         }
         let mut notes = self.take_notes(&key, guarded.uid());
         let mut requeue = Requeue::default();
-        self.context.revisit_budgets(&key.namespace);
+        let Context {
+            watches,
+            scraper,
+            trigger,
+            ..
+        } = &*self.context;
+        if key.shared_model().is_none() {
+            self.context.revisit_budgets(&key);
+        }
         let outcome = match &guarded.0 {
             // The watch has yet to bring our own write, and will trigger another reconcile when it does.
             _ if notes.publisher.has_replaced(guarded) => Ok(()),
@@ -109,6 +122,9 @@ impl AgentReconciler {
             Err(_) if is_deleted => finalizer::release(&self.context.client, guarded).await,
             Err(invalid) => publish::unreadable(&self.context.client, guarded, &invalid.error).await,
         };
+        if key.shared_model().is_some() {
+            notes.budget_news.announce(watches, scraper, trigger, &key);
+        }
         notes.failures = if outcome.is_ok() { 0 } else { notes.failures + 1 };
         lock(&self.notes).insert(key, notes);
         self.context
@@ -130,6 +146,14 @@ impl AgentReconciler {
         ))
     }
 
+    pub async fn reconcile_shared_model(&self, model: &GuardedModel) -> kube::Result<Action> {
+        self.reconcile(&self.context.watches.stand_in(model)).await
+    }
+
+    pub fn retry_shared_model(&self, model: &GuardedModel, error: &kube::Error) -> Action {
+        self.retry(&self.context.watches.stand_in(model), error)
+    }
+
     pub fn forget(&self, agent: &Key) {
         lock(&self.notes).remove(agent);
         self.context.scraper.forget(agent);
@@ -137,7 +161,7 @@ impl AgentReconciler {
         for waiting in lock(&self.rollout).forget(agent) {
             self.context.trigger.agent(&waiting);
         }
-        self.context.revisit_budgets(&agent.namespace);
+        self.context.revisit_budgets(agent);
     }
 
     async fn run_stages(&self, agent: &Agent, notes: &mut Notes, requeue: &mut Requeue) -> kube::Result<()> {
@@ -151,7 +175,8 @@ impl AgentReconciler {
                 .finalize(context, agent, &observed, &mut notes.publisher, requeue)
                 .await;
         }
-        clearance::send(context, agent, &observed, requeue).await;
+        notices::send_clearance(context, agent, &observed, requeue).await;
+        notices::send_directory(context, agent, &observed, requeue).await;
         if self.waits_for_burst(agent, &observed, notes, requeue) {
             return Ok(());
         }
@@ -170,7 +195,9 @@ impl AgentReconciler {
             );
         }
         let mut findings = assess::assess(agent, &observed, &resolved, deployed.as_ref(), Timestamp::now());
-        findings.team_exhaustion = budget::exhaustion_for(&context.watches, agent);
+        if agent.stands_in_for().is_none() {
+            findings.team_exhaustion = budget::exhaustion_for(&context.watches, agent);
+        }
         if let Some(deployed) = &deployed {
             findings.room = notes.grower.keep_room(context, agent, &observed, requeue).await;
             self.record_deployment(agent, deployed, &findings, notes);

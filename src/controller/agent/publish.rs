@@ -18,7 +18,7 @@ use super::{
     volume,
 };
 use crate::{
-    api::{API_VERSION, Agent, AgentStatus, ReadyReason},
+    api::{API_VERSION, Agent, AgentStatus, ClusterModelConfig, ReadyReason},
     compile::MANAGER,
     controller::{
         USAGE_WRITE_INTERVAL,
@@ -159,7 +159,7 @@ async fn record(
     let message = format!("the usage cannot be put on record, and will be tried again: {error}");
     context
         .events
-        .announce(&agent.object_ref(&()), EventReason::UsageNotRecorded, &message)
+        .announce(&agent.reference(), EventReason::UsageNotRecorded, &message)
         .await;
     false
 }
@@ -184,7 +184,7 @@ async fn announce_changes(
     new: &AgentStatus,
     health: &Health,
 ) {
-    let object = agent.object_ref(&());
+    let object = agent.reference();
     let has_changed = match ConditionType::Ready.find(&old.conditions) {
         Some(ready) => ready.reason != health.reason.to_string(),
         None => health.reason != ReadyReason::Progressing,
@@ -259,13 +259,9 @@ pub(super) async fn write_status(
     version: Option<String>,
     status: &AgentStatus,
 ) -> kube::Result<DynamicObject> {
-    let object = json!({"apiVersion": API_VERSION, "kind": "Agent", "metadata": {"resourceVersion": version}, "status": status});
-    agents(client, key)
-        .patch_status(
-            &key.name,
-            &PatchParams::apply(MANAGER).force(),
-            &Patch::Apply(object),
-        )
+    let (api, kind, name) = object_of(client, key);
+    let object = json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"resourceVersion": version}, "status": status});
+    api.patch_status(name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(object))
         .await
 }
 
@@ -285,7 +281,7 @@ pub(super) async fn unreadable(client: &Client, agent: &GuardedAgent, error: &st
     let meta = agent.meta();
     let health = Health::stalled(
         ReadyReason::InvalidSpec,
-        format!("the Agent cannot be read; correct it: {}", excerpt(error, 500)),
+        format!("the spec cannot be read; correct it: {}", excerpt(error, 500)),
     );
     // A fixed time makes a repeated write change nothing.
     let since = meta
@@ -295,12 +291,26 @@ pub(super) async fn unreadable(client: &Client, agent: &GuardedAgent, error: &st
     let conditions = Conditions::new(&health, &[], meta.generation, since).into_list();
     let patch =
         Patch::Merge(json!({"status": {"observedGeneration": meta.generation, "conditions": conditions}}));
-    agents(client, &key)
-        .patch_status(&key.name, &PatchParams::default(), &patch)
+    let (api, _, name) = object_of(client, &key);
+    api.patch_status(name, &PatchParams::default(), &patch)
         .await
         .map(drop)
 }
 
-pub(super) fn agents(client: &Client, key: &Key) -> Api<DynamicObject> {
-    Api::namespaced_with(client.clone(), &key.namespace, &ApiResource::erase::<Agent>(&()))
+/// Where the Agent is, or the ClusterModelConfig that it stands in for, with its kind and name.
+pub(super) fn object_of<'a>(client: &Client, key: &'a Key) -> (Api<DynamicObject>, String, &'a str) {
+    match key.shared_model() {
+        Some(name) => {
+            let resource = ApiResource::erase::<ClusterModelConfig>(&());
+            (Api::all_with(client.clone(), &resource), resource.kind, name)
+        }
+        None => {
+            let resource = ApiResource::erase::<Agent>(&());
+            (
+                Api::namespaced_with(client.clone(), &key.namespace, &resource),
+                resource.kind,
+                &key.name,
+            )
+        }
+    }
 }

@@ -12,7 +12,7 @@ use kube::{
 use super::observation::Observation;
 use crate::{
     accounting::TeamBudget,
-    api::{Agent, ModelConfigSpec, ToolServerSpec},
+    api::{Agent, ClusterModelConfig, Labels, ModelConfigSpec, ToolServerSpec},
     bundle::{Bundle, Carryover},
     compile::{self, Broken, Catalog, Compiled, Fragments, Mending},
     controller::{
@@ -139,6 +139,15 @@ impl Catalog for Cached<'_> {
 
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {
         find(&self.watches.models, namespace, name, |model| model.spec.clone())
+    }
+
+    fn shared_model(&self, name: &str) -> Option<Result<ClusterModelConfig, String>> {
+        let found = self.watches.shared_models.get(&ObjectRef::new(name))?;
+        Some(found.0.clone().map_err(|invalid| invalid.error))
+    }
+
+    fn namespace_labels(&self, namespace: &str) -> Option<Labels> {
+        self.watches.namespace_labels(namespace)
     }
 
     fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>> {

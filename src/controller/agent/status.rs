@@ -68,7 +68,14 @@ pub(super) fn build(
     if let Some(message) = exhausted.as_ref().or(findings.team_exhaustion.as_ref()) {
         conditions.raise(ConditionType::BudgetExhausted, message);
     }
-    if let Some((warning, _)) = degradation(old, usage.as_ref(), now) {
+    if let Some((mut warning, _)) = degradation(old, usage.as_ref(), now) {
+        warning.message = match agent.stands_in_for() {
+            Some(_) => format!("recent calls mostly fail: {}", warning.message),
+            None => format!(
+                "recent tasks mostly fail: {}. `cardinal tasks --state failed` lists them",
+                warning.message
+            ),
+        };
         conditions.warn(ConditionType::Degraded, &warning);
     }
     match &findings.room {

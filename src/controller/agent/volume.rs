@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::{
-    Api, Resource, ResourceExt,
+    Api, ResourceExt,
     api::{Patch, PatchParams},
 };
 use serde_json::json;
@@ -204,7 +204,7 @@ impl Grower {
                 let message = format!("claim {} is nearly full, and grows to {size}", claim.name_any());
                 context
                     .events
-                    .announce(&agent.object_ref(&()), EventReason::VolumeGrowing, &message)
+                    .announce(&agent.reference(), EventReason::VolumeGrowing, &message)
                     .await;
                 return Ok(());
             }

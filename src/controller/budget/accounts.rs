@@ -10,7 +10,7 @@ use crate::{
         Amount, BudgetAccount, Cap, CapPeriod, Charge, Currency, Grant, Period, PeriodCharges, Reopening,
         Share, Unit, utc_day,
     },
-    api::{Account, Allocation, BudgetStatus, CapStatus},
+    api::{Account, Allocation, BudgetStatus, CapStatus, stands_in_for},
     bundle::Demand,
 };
 
@@ -221,6 +221,10 @@ fn enter(status: &mut BudgetStatus, observation: &StoreObservation, today: Date)
 }
 
 fn has_room(accounts: &[Account], agent: &str) -> bool {
+    // Teams' churn must not shut the platform's own models out.
+    if agent.rsplit('/').next().and_then(stands_in_for).is_some() {
+        return true;
+    }
     let namespace = namespace_of(agent);
     let neighbours = accounts
         .iter()
@@ -259,7 +263,7 @@ fn ration(accounts: &[Account], shareholders: &mut [Shareholder], cap: Amount) {
     }
 }
 
-/// Only a ClusterBudget's accounts name one.
+/// Only a ClusterBudget's accounts, and a shared model's, name one.
 fn namespace_of(account_name: &str) -> Option<&str> {
     account_name.split_once('/').map(|(namespace, _)| namespace)
 }

@@ -19,6 +19,8 @@ const WARNING_PERCENT: u64 = 80;
 #[derive(Default)]
 pub(super) struct Members {
     pub count: usize,
+    /// Whether a shared model holds any caller to it.
+    pub has_shared_model: bool,
     pub unpriced: Vec<String>,
     /// Those with a running pod that does not know of the Budget.
     pub unchecked: Vec<String>,
@@ -28,6 +30,12 @@ pub(super) struct Members {
     pub left_out: Vec<String>,
 }
 
+impl Members {
+    fn is_empty(&self) -> bool {
+        self.count == 0 && !self.has_shared_model
+    }
+}
+
 pub(super) fn describe(status: &mut BudgetStatus, budget: &dyn AnyBudget, members: &Members, now: Timestamp) {
     let health = health(budget, members);
     status.observed_generation = budget.metadata().generation;
@@ -35,7 +43,7 @@ pub(super) fn describe(status: &mut BudgetStatus, budget: &dyn AnyBudget, member
     if let Some(cap) = status.caps.iter().find(|cap| cap.exhausted) {
         conditions.raise(ConditionType::BudgetExhausted, &exhaustion(budget, cap));
     }
-    if members.count == 0 {
+    if members.is_empty() {
         conditions.raise(ConditionType::SelectsNothing, &health.message);
     }
     if !members.undercutting.is_empty() {
@@ -75,7 +83,7 @@ fn names(names: &[String]) -> String {
 }
 
 fn health(budget: &dyn AnyBudget, members: &Members) -> Health {
-    if members.count == 0 {
+    if members.is_empty() {
         let message = match budget.budget_kind() {
             BudgetKind::Budget => "no Agent of this namespace has the labels that spec.selector asks for",
             BudgetKind::ClusterBudget => {

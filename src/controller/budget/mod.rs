@@ -343,9 +343,7 @@ pub(super) fn exhaustion_for(watches: &Watches, agent: &Agent) -> Option<String>
 /// Whether every Budget's status has what this statement says was charged to it.
 pub(super) fn have_entered(watches: &Watches, agent: &Key, statement: &Statement) -> bool {
     let mut have_all = true;
-    watches.each_budget(&agent.namespace, |budget| {
-        have_all &= has_entered(budget, agent, statement)
-    });
+    watches.each_budget_of(agent, |budget| have_all &= has_entered(budget, agent, statement));
     have_all
 }
 

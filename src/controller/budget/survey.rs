@@ -2,21 +2,21 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use kube::Resource;
+use kube::{Resource, ResourceExt};
 
 use super::{accounts::StoreObservation, conditions::Members};
 use crate::{
-    accounting::{BudgetKind, Currency},
-    api::{Agent, AnyBudget},
+    accounting::Currency,
+    api::{Agent, AnyBudget, SHARED_PREFIX},
     bundle::Statement,
-    controller::{context::Context, key::Key},
+    controller::{context::Context, key::Key, scrape::PodReport},
 };
 
-/// What the Budget's accounts call an Agent.
+/// What the Budget's accounts call an Agent, or a shared model's stand-in.
 pub(super) fn account_name(budget: &dyn AnyBudget, agent: &Key) -> String {
-    match budget.budget_kind() {
-        BudgetKind::Budget => agent.name.clone(),
-        BudgetKind::ClusterBudget => format!("{}/{}", agent.namespace, agent.name),
+    match budget.metadata().namespace.as_ref() == Some(&agent.namespace) {
+        true => agent.name.clone(),
+        false => format!("{}/{}", agent.namespace, agent.name),
     }
 }
 
@@ -36,20 +36,112 @@ pub(super) fn survey(
     deaf: &HashSet<String>,
     is_starting: bool,
 ) -> Option<(Members, Vec<StoreObservation>)> {
-    let id = budget.id();
-    let mut members = Members::default();
-    let mut observations = Vec::new();
-    let agents = context.watches.agents.state_filter(|agent| {
+    let watches = &context.watches;
+    let mut survey = Survey {
+        context,
+        budget,
+        deaf,
+        is_starting,
+        members: Members::default(),
+        observations: Vec::new(),
+    };
+    let mut models = watches.shared_models.state();
+    models.sort_by_key(|model| model.name_any());
+    for guarded in models {
+        if let (Ok(model), Ok(stand_in)) = (&guarded.0, watches.stand_in(&guarded).0) {
+            let holds = context
+                .directories
+                .of(watches, model)
+                .directory
+                .budgets
+                .contains_key(budget.id());
+            survey.members.has_shared_model |= holds;
+            survey.observe(&stand_in, holds)?;
+        }
+    }
+    let agents = watches.agents.state_filter(|agent| {
         budget.metadata().namespace.is_none() || agent.meta().namespace == budget.metadata().namespace
     });
     let mut agents: Vec<&Agent> = agents.iter().flat_map(|agent| &agent.0).collect();
     agents.sort_by_key(|agent| (&agent.metadata.namespace, &agent.metadata.name));
     for agent in agents {
+        survey.add_agent(agent)?;
+    }
+    Some((survey.members, survey.observations))
+}
+
+struct Survey<'a> {
+    context: &'a Context,
+    budget: &'a dyn AnyBudget,
+    deaf: &'a HashSet<String>,
+    is_starting: bool,
+    members: Members,
+    observations: Vec<StoreObservation>,
+}
+
+impl Survey<'_> {
+    fn add_agent(&mut self, agent: &Agent) -> Option<()> {
+        let watches = &self.context.watches;
+        let name = account_name(self.budget, &Key::of(agent));
+        let is_selected = watches.selects(self.budget, agent);
+        if is_selected {
+            self.members.count += 1;
+            self.check_prices(agent, &name);
+        }
+        if self.may_have_own_key(agent) {
+            return self.observe(agent, is_selected);
+        }
+        // The shared models hold its calls to the cap, so nothing that its pod claims opens an account.
+        let mut accounts = self
+            .budget
+            .status()
+            .into_iter()
+            .flat_map(|status| &status.accounts);
+        if accounts.any(|account| account.agent == name) {
+            self.observe(agent, false)?;
+        }
+        Some(())
+    }
+
+    fn may_have_own_key(&self, agent: &Agent) -> bool {
+        if agent.model_names().any(|name| !name.starts_with(SHARED_PREFIX)) {
+            return true;
+        }
+        // While a reference is broken, an agent keeps the model that it had.
+        let pod_reports = self.context.scraper.pod_reports(&Key::of(agent));
+        pod_reports.values().any(|it| !it.report.budgets.is_empty())
+            && self
+                .context
+                .watches
+                .bundle(agent)
+                .is_some_and(|(bundle, _)| !bundle.team_budgets.is_empty())
+    }
+
+    fn check_prices(&mut self, agent: &Agent, name: &str) {
+        if let Some(currency) = self.budget.limits().capped_currency()
+            && let Some((bundle, _)) = self.context.watches.bundle(agent)
+        {
+            if bundle
+                .model
+                .pricing
+                .as_ref()
+                .is_none_or(|pricing| pricing.currency != currency)
+            {
+                self.members.unpriced.push(name.into());
+            }
+            if bundle.models().any(|model| model.raised_pricing().is_some()) {
+                self.members.undercutting.push(name.into());
+            }
+        }
+    }
+
+    /// `is_selected` says whether its stores should have a share.
+    fn observe(&mut self, agent: &Agent, is_selected: bool) -> Option<()> {
+        let id = self.budget.id();
         let key = Key::of(agent);
-        let name = account_name(budget, &key);
-        let is_selected = context.watches.selects(budget, agent);
-        let pod_reports = context.scraper.pod_reports(&key);
-        let pods = context.watches.pods.of(&key);
+        let name = account_name(self.budget, &key);
+        let pod_reports = self.context.scraper.pod_reports(&key);
+        let pods = self.context.watches.pods.of(&key);
         let is_stopping = agent.metadata.deletion_timestamp.is_some()
             || agent.replicas() == 0
             || pods.iter().all(|pod| pod.is_leaving);
@@ -57,47 +149,28 @@ pub(super) fn survey(
             let mut serving = pods
                 .iter()
                 .filter(|pod| pod.is_ready && pod.has_replica_set && !pod.is_leaving);
-            if is_starting && serving.clone().any(|pod| !pod_reports.contains_key(&pod.uid)) {
+            if self.is_starting && serving.clone().any(|pod| !pod_reports.contains_key(&pod.uid)) {
                 return None;
             }
-            members.count += 1;
-            if let Some(currency) = budget.limits().capped_currency()
-                && let Some((bundle, _)) = context.watches.bundle(agent)
-            {
-                if bundle
-                    .model
-                    .pricing
-                    .as_ref()
-                    .is_none_or(|pricing| pricing.currency != currency)
-                {
-                    members.unpriced.push(name.clone());
-                }
-                if bundle
-                    .fallback_models
-                    .iter()
-                    .chain([&bundle.model])
-                    .any(|model| model.raised_pricing().is_some())
-                {
-                    members.undercutting.push(name.clone());
-                }
-            }
-            if serving.any(|pod| {
-                pod_reports
-                    .get(&pod.uid)
-                    .is_none_or(|pod_report| !pod_report.report.budgets.iter().any(|known| known == id))
-            }) {
-                members.unchecked.push(name.clone());
+            let holds = |it: &PodReport| it.report.budgets.iter().any(|known| known == id);
+            if serving.any(|pod| !pod_reports.get(&pod.uid).is_some_and(holds)) {
+                self.members.unchecked.push(name.clone());
             }
         }
         let mut by_store = BTreeMap::<&str, StoreObservation>::new();
-        for pod_report in pod_reports.values() {
+        for PodReport {
+            report,
+            is_ephemeral,
+            address,
+        } in pod_reports.values()
+        {
             let Some(Statement {
                 store_id,
                 revision,
                 budget_accounts,
                 opening,
                 ..
-            }) = &pod_report.report.statement
+            }) = &report.statement
             else {
                 continue;
             };
@@ -106,7 +179,7 @@ pub(super) fn survey(
             if *revision >= observation.revision {
                 observation.revision = *revision;
                 observation.budget_account = budget_accounts.get(id).cloned().unwrap_or_default();
-                observation.currency = Currency::of(&budget.limits().currency);
+                observation.currency = Currency::of(&self.budget.limits().currency);
                 observation.reopening = opening.reopening();
                 observation.charged_at_opening = opening
                     .revision
@@ -114,21 +187,21 @@ pub(super) fn survey(
                 observation.agent = name.clone();
                 observation.store = store_id.clone();
                 observation.is_selected = is_selected;
-                observation.is_ephemeral = pod_report.is_ephemeral;
-                observation.has_stopped = pod_report.report.is_final;
-                observation.smallest_call = pod_report.report.smallest_call;
+                observation.is_ephemeral = *is_ephemeral;
+                observation.has_stopped = report.is_final;
+                observation.smallest_call = report.smallest_call;
             }
-            if let Some(reachable) = pod_report.address {
-                observation.address = Some(reachable);
-                observation.is_reachable = !deaf.contains(store_id);
-                let more = pod_report.report.demand.unwrap_or_default();
-                observation.demand.all = observation.demand.all.plus(more.all);
-                observation.demand.next = [observation.demand.next, more.next]
-                    .into_iter()
-                    .max_by_key(|it| it.tokens)?;
+            if address.is_some() {
+                observation.address = *address;
+                observation.is_reachable = !self.deaf.contains(store_id);
+                let demand = match key.shared_model() {
+                    Some(_) => report.demands.get(id).copied(),
+                    None => report.demand,
+                };
+                observation.demand = observation.demand.plus(demand.unwrap_or_default());
             }
         }
-        observations.extend(by_store.into_values());
+        self.observations.extend(by_store.into_values());
+        Some(())
     }
-    Some((members, observations))
 }

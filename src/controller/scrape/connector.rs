@@ -19,6 +19,7 @@ use serde_json::Value;
 
 use super::state::{Reading, ScrapeState};
 use crate::{
+    api::SHARED_PREFIX,
     bundle::{Audience, READY_PATH, REPORT_PATH, Report},
     compile::Installation,
     controller::{
@@ -30,6 +31,8 @@ use crate::{
 };
 
 const REPORT_BYTES_MAX: usize = 256 << 10;
+/// A shared model's pod is the platform's own, and has an account with every Budget.
+const SHARED_REPORT_BYTES_MAX: usize = 16 << 20;
 /// Of the part of a report that goes into status.
 const TOTALS_BYTES_MAX: usize = 32 << 10;
 const STORE_ID_BYTES_MAX: usize = 64;
@@ -153,7 +156,13 @@ impl Connector {
             "it answered HTTP {}",
             response.status()
         );
-        let mut events = Events::new(response, SILENCE_MAX, REPORT_BYTES_MAX);
+        let is_shared = target.agent.shared_model().is_some();
+        let bytes_max = if is_shared {
+            SHARED_REPORT_BYTES_MAX
+        } else {
+            REPORT_BYTES_MAX
+        };
+        let mut events = Events::new(response, SILENCE_MAX, bytes_max);
         let mut has_dropped_rows = false;
         loop {
             let data = tokio::select! {
@@ -162,7 +171,11 @@ impl Connector {
                     if lock(&target.state).is_all_recorded() { return Ok(()) } else { continue }
                 }
             };
-            let mut report = checked(&data)?;
+            let mut report = if is_shared {
+                serde_json::from_str(&data)?
+            } else {
+                checked(&data)?
+            };
             let is_news = {
                 let mut state = lock(&target.state);
                 if has_dropped_rows && state.is_all_recorded() {
@@ -173,7 +186,7 @@ impl Connector {
                     .last()
                     .is_none_or(|last| headline(last) != headline(&report))
             };
-            if is_news {
+            if is_news && !is_shared {
                 *news_spent_until = Instant::now().max(*news_spent_until) + NEWS_INTERVAL;
                 let in_debt =
                     news_spent_until.saturating_duration_since(Instant::now() + NEWS_INTERVAL * NEWS_BURST);
@@ -264,11 +277,10 @@ fn checked(data: &str) -> anyhow::Result<Report> {
     );
     let report: Report = serde_json::from_value(json)?;
     ensure!(
-        report
-            .statement
-            .as_ref()
-            .is_none_or(|it| it.store_id.len() <= STORE_ID_BYTES_MAX),
-        "its store's id is too long"
+        report.statement.as_ref().is_none_or(
+            |it| it.store_id.len() <= STORE_ID_BYTES_MAX && !it.store_id.starts_with(SHARED_PREFIX)
+        ),
+        "its store's id is too long, or a shared model's"
     );
     ensure!(
         report.statement.is_some() || report.problem.is_some(),

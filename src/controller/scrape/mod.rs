@@ -28,7 +28,9 @@ use super::{
 };
 use crate::{
     api::StoreTotals,
-    bundle::{CLEARANCE_PATH, Clearance, GRANT_PATH, GrantRequest, HALT_PATH, Report},
+    bundle::{
+        CLEARANCE_PATH, Clearance, DIRECTORY_PATH, Directory, GRANT_PATH, GrantRequest, HALT_PATH, Report,
+    },
     compile::Installation,
 };
 
@@ -169,6 +171,10 @@ impl Scraper {
 
     pub async fn clear(&self, agent: &Key, pod: SocketAddr, clearance: &Clearance) -> anyhow::Result<()> {
         self.connector.post(agent, pod, CLEARANCE_PATH, clearance).await
+    }
+
+    pub async fn direct(&self, model: &Key, pod: SocketAddr, directory: &Directory) -> anyhow::Result<()> {
+        self.connector.post(model, pod, DIRECTORY_PATH, directory).await
     }
 
     pub async fn grant(&self, agent: &Key, pod: SocketAddr, request: &GrantRequest) -> anyhow::Result<()> {

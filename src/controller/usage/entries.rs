@@ -1,15 +1,20 @@
 //! Enters a store's daily rows in a monthly record. They are totals, so one that is repeated or late
 //! changes nothing.
 
+use std::collections::BTreeMap;
+
 use jiff::civil::Date;
 
 use crate::{
-    accounting::{DailySpend, Spend},
-    api::{DatedLabels, Labels, RETIRED, UsageRecordSpec, UsageRow, lost_id},
+    accounting::{DailySpend, Sku, Spend},
+    api::{DatedLabels, Labels, RETIRED, SHARED_PREFIX, UsageRecordSpec, UsageRow, lost_id},
+    controller::key::Key,
 };
 
 /// etcd takes 1.5 MiB.
 const RECORD_BYTES_MAX: usize = 1 << 20;
+/// An Agent's pod can fill its record, which must leave room for what a shared model says of it.
+const WITH_SHARED_BYTES_MAX: usize = 1400 << 10;
 
 #[derive(Clone, Debug)]
 pub struct Entry {
@@ -18,10 +23,40 @@ pub struct Entry {
     pub row: DailySpend,
 }
 
+impl Entry {
+    pub fn is_shared(&self) -> bool {
+        self.store.starts_with(SHARED_PREFIX)
+    }
+}
+
+/// A shared model's rows, for each caller's record. Their store gets a name that no Agent's pod may claim.
+pub fn by_spender(entries: &[Entry], model: &Key) -> BTreeMap<Key, Vec<Entry>> {
+    let mut by_spender = BTreeMap::<Key, Vec<Entry>>::new();
+    for mut entry in entries.iter().cloned() {
+        let spender = Sku::take_spender(&mut entry.row.attribution).unwrap_or_default();
+        let key = match spender.split_once('/') {
+            Some((namespace, name)) => Key {
+                namespace: namespace.into(),
+                name: name.into(),
+            },
+            None => model.clone(),
+        };
+        entry.store.insert_str(0, SHARED_PREFIX);
+        by_spender.entry(key).or_default().push(entry);
+    }
+    by_spender
+}
+
 /// Returns whether the record had room for all of them.
 pub fn enter(record: &mut UsageRecordSpec, entries: &[&Entry], open_stores: Option<&[String]>) -> bool {
     let size = |value: serde_json::Result<Vec<u8>>| value.map_or(0, |json| json.len());
     let mut bytes = size(serde_json::to_vec(record));
+    let is_shared = entries.iter().any(|entry| entry.is_shared());
+    let bytes_max = if is_shared {
+        WITH_SHARED_BYTES_MAX
+    } else {
+        RECORD_BYTES_MAX
+    };
     for Entry {
         store,
         is_ephemeral,
@@ -48,7 +83,7 @@ pub fn enter(record: &mut UsageRecordSpec, entries: &[&Entry], open_stores: Opti
                 &daily.spend,
                 attribution.is_none().then_some(&daily.attribution),
             )));
-            if bytes > RECORD_BYTES_MAX {
+            if bytes > bytes_max {
                 continue;
             }
         }
@@ -91,7 +126,7 @@ pub fn enter(record: &mut UsageRecordSpec, entries: &[&Entry], open_stores: Opti
         });
     }
     record.tally();
-    bytes <= RECORD_BYTES_MAX
+    bytes <= bytes_max
 }
 
 /// Notes the labels that the namespace has as the spend of `day` is entered. A record with none gets them for all its days.

@@ -12,7 +12,7 @@ const FAILURES_MIN: usize = 3;
 /// With no failure for this long, nothing says that the agent still fails.
 const MEMORY: SignedDuration = SignedDuration::from_hours(1);
 
-/// `recent` is newest first. Also gives when the judgment lapses. It ends with three answers in a row, so that an agent
+/// `recent` is newest first. Gives the usual cause, and when the judgment lapses. It ends with three answers in a row, so that an agent
 /// which fails half of its tasks does not change with each.
 pub fn degraded(recent: &[RecentTask], was_degraded: bool, now: Timestamp) -> Option<(Warning, Timestamp)> {
     // A task that was canceled or rejected was not tried.
@@ -48,10 +48,7 @@ pub fn degraded(recent: &[RecentTask], was_degraded: bool, now: Timestamp) -> Op
         .as_deref()
         .filter(|reason| is_a_name(reason))
         .unwrap_or("TasksFailing");
-    let message = format!(
-        "recent tasks mostly fail: {}. `cardinal tasks --state failed` lists them",
-        cause(reason, usual.provider_status)
-    );
+    let message = cause(reason, usual.provider_status);
     Some((
         Warning {
             reason: reason.into(),

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use futures::{StreamExt, stream};
 use jiff::{Timestamp, ToSpan, civil::Date};
 use kube::{Api, Client, api::ListParams};
 
@@ -30,6 +31,8 @@ use crate::{
 
 /// A pod that claims to have spent further than this from now makes no record.
 const MONTHS_AWAY_MAX: u16 = 36;
+
+const RECORDS_AT_ONCE: usize = 8;
 
 /// What to do to an Agent's records.
 #[derive(Default)]
@@ -94,7 +97,42 @@ impl Records {
             .map(|months| month_of(first_kept(Timestamp::now(), months)))
     }
 
+    /// A shared model's rows go to its callers' records. Its own record only says when some may be missing.
     pub async fn write(&self, agent: &Key, update: Update<'_>) -> kube::Result<()> {
+        if agent.shared_model().is_none() {
+            return self.write_one(agent, update).await;
+        }
+        let write = async |(spender, entries): (Key, Vec<Entry>)| {
+            self.write_one(
+                &spender,
+                Update {
+                    entries: &entries,
+                    ..Update::default()
+                },
+            )
+            .await
+        };
+        let writes: Vec<_> = entries::by_spender(update.entries, agent)
+            .into_iter()
+            .map(write)
+            .collect();
+        let outcomes: Vec<_> = stream::iter(writes)
+            .buffer_unordered(RECORDS_AT_ONCE)
+            .collect()
+            .await;
+        let own = self
+            .write_one(
+                agent,
+                Update {
+                    entries: &[],
+                    ..update
+                },
+            )
+            .await;
+        outcomes.into_iter().fold(own, Result::and)
+    }
+
+    async fn write_one(&self, agent: &Key, update: Update<'_>) -> kube::Result<()> {
         let now = Timestamp::now();
         let Update {
             was_stale, is_stale, ..
@@ -131,14 +169,20 @@ impl Records {
                     .filter(|since| month_of(utc_day(*since)) <= month);
                 record.stale_since = lasting.or(own).or((!is_whole).then_some(now));
             };
-            self.amend(agent, &month, last_day, change).await?;
+            match self.amend(agent, &month, last_day, change).await? {
+                // One team's copy must not hold up the bill of all the others.
+                Err(error) if entries.iter().any(|entry| entry.is_shared()) => {
+                    tracing::warn!(namespace = agent.namespace, agent = agent.name, %error, "cannot write a team's usage record");
+                }
+                shown => shown?,
+            }
         }
         Ok(())
     }
 
     /// Files a record, and gives it the corrections that now cover it.
     pub(super) async fn refresh(&self, agent: &Key, month: &str) -> kube::Result<()> {
-        self.amend(agent, month, None, |_| {}).await
+        self.amend(agent, month, None, |_| {}).await?
     }
 
     /// Of one namespace, or of all.
@@ -173,14 +217,14 @@ impl Records {
         turns.entry(agent.clone()).or_default().clone()
     }
 
-    /// `day` is the last on which the change has spend.
+    /// `day` is the last on which the change has spend. The inner error is that of the team's copy.
     async fn amend(
         &self,
         agent: &Key,
         month: &str,
         day: Option<Date>,
         change: impl Fn(&mut UsageRecordSpec),
-    ) -> kube::Result<()> {
+    ) -> kube::Result<kube::Result<()>> {
         let _turn = self.turn_at(agent).lock_owned().await;
         let before = Copies::read(&self.client, agent, month, self.scope.is_cluster_wide()).await?;
         let corrections = self.watches.corrections();
@@ -208,13 +252,17 @@ impl Records {
         });
         if self.repricings.note(agent, &bill) {
             self.trigger.agent(agent);
+            self.watches
+                .stand_in_keys()
+                .iter()
+                .for_each(|model| self.trigger.agent(model));
             has_news = true;
         }
         if has_news {
             self.watches
                 .each_budget(&agent.namespace, |budget| self.trigger.budget(budget));
         }
-        outcome
+        Ok(outcome)
     }
 }
 

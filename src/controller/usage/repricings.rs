@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Mutex};
 
 use crate::{
     accounting::{Attribution, CorrectedSpend, utc_day},
-    api::{Agent, Labels, RETIRED, Spender, StoreTotals, UsageRecordSpec, UsageRow},
+    api::{Agent, Labels, RETIRED, SHARED_PREFIX, Spender, StoreTotals, UsageRecordSpec, UsageRow},
     controller::{key::Key, lock},
 };
 
@@ -34,9 +34,13 @@ impl Repriced {
             .creation_timestamp
             .as_ref()
             .is_none_or(|created| row.day >= utc_day(created.0));
-        let is_counted = match row.ephemeral || row.store == RETIRED {
-            true => is_in_its_life && (has(&row.store) || has(RETIRED)),
-            false => has(&row.store),
+        let is_counted = match row.store.strip_prefix(SHARED_PREFIX) {
+            Some(store) if agent.stands_in_for().is_some() => has(store),
+            Some(_) => is_in_its_life,
+            None if row.ephemeral || row.store == RETIRED => {
+                is_in_its_life && (has(&row.store) || has(RETIRED))
+            }
+            None => has(&row.store),
         };
         is_counted.then(|| CorrectedSpend {
             day: row.day,
@@ -76,7 +80,13 @@ impl Repricings {
         has_changed
     }
 
+    /// A shared model's are in its callers' records.
     pub fn of_agent(&self, agent: &Key) -> Vec<Repriced> {
+        if agent.shared_model().is_some() {
+            let mut rows = Vec::new();
+            self.each(|it| rows.extend(it.row.store.starts_with(SHARED_PREFIX).then(|| it.clone())));
+            return rows;
+        }
         lock(&self.0)
             .get(agent)
             .into_iter()

@@ -2,39 +2,42 @@
 
 mod cache;
 mod delegation_graph;
+mod feeds;
 mod fragments;
 mod packed;
 mod pods;
 
-use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
-use futures::{FutureExt, StreamExt, future::BoxFuture};
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Pod},
-    core::v1::{LimitRange, LimitRangeItem},
+    core::v1::{ConfigMap, LimitRange, LimitRangeItem, Namespace, PersistentVolumeClaim, Pod},
     storage::v1::StorageClass,
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
     core::{DeserializeGuard, PartialObjectMeta},
     runtime::{
-        WatchStreamExt,
         reflector::{self, ObjectRef, Store},
-        watcher::{self, Event, watcher},
+        watcher::{self, Event},
     },
 };
-use serde::de::DeserializeOwned;
+
 use tokio::sync::{Notify, watch};
 
-use self::{cache::Cache, delegation_graph::DelegationGraph, fragments::FragmentCache, packed::Packed};
+use self::{
+    cache::Cache,
+    delegation_graph::DelegationGraph,
+    feeds::{Feeds, affected, keys},
+    fragments::FragmentCache,
+    packed::Packed,
+};
 use super::{
-    conditions::ConditionType,
-    key::{GuardedAgent, GuardedBudget, GuardedClusterBudget, Key, Trigger},
+    key::{GuardedAgent, GuardedBudget, GuardedClusterBudget, GuardedModel, Key, Trigger, stand_in},
     scope::Scope,
 };
 use crate::{
-    api::{Agent, AnyBudget, Labels, ModelConfig, PriceCorrection, Spender, ToolServer},
+    api::{Agent, AnyBudget, Labels, ModelConfig, PriceCorrection, Spender, ToolServer, stand_in_name},
     bundle::{Bundle, fingerprint, paths},
     compile::{self, AGENT_LABEL, MANAGED_BY_LABEL, MANAGER, ObjectKind},
 };
@@ -45,8 +48,9 @@ pub(super) struct Watches {
     pub models: Store<DeserializeGuard<ModelConfig>>,
     pub tool_servers: Store<DeserializeGuard<ToolServer>>,
     pub budgets: Store<GuardedBudget>,
-    /// This and the next two stay empty under a Role.
+    /// This and the next three stay empty under a Role.
     pub cluster_budgets: Store<GuardedClusterBudget>,
+    pub shared_models: Store<GuardedModel>,
     namespaces: Store<PartialObjectMeta<Namespace>>,
     corrections: Store<DeserializeGuard<PriceCorrection>>,
     corrections_changed: Arc<Notify>,
@@ -57,6 +61,9 @@ pub(super) struct Watches {
     pub pods: Arc<Cache<PodFacts>>,
     owned_objects: BTreeMap<ObjectKind, Arc<Cache<Packed>>>,
     unsynced: watch::Receiver<usize>,
+    edits: watch::Sender<u64>,
+    scope: Scope,
+    own_namespace: String,
 }
 
 impl Watches {
@@ -64,13 +71,10 @@ impl Watches {
     pub fn new(
         client: &Client,
         scope: &Scope,
+        own_namespace: &str,
         trigger: &Trigger,
     ) -> (Self, impl Future<Output = ()> + use<>) {
-        let mut feeds = Feeds {
-            trigger: trigger.clone(),
-            unsynced: watch::Sender::new(0),
-            running: Vec::new(),
-        };
+        let mut feeds = Feeds::new(trigger);
         let everything = || watcher::Config {
             field_selector: scope.fields(),
             ..watcher::Config::default()
@@ -81,6 +85,7 @@ impl Watches {
         let (agents, mut writer) = reflector::store::<GuardedAgent>();
         let known = agents.clone();
         let mut graph = DelegationGraph::default();
+        let edits = feeds.edits();
         feeds.add(scope.api(client), everything(), move |event| {
             // A relist may have dropped Agents, whose notes must go too.
             let mut concerned = if matches!(event, Event::InitDone) {
@@ -94,8 +99,10 @@ impl Watches {
                     .is_none_or(|old| old.meta().generation != agent.meta().generation),
                 _ => true,
             };
-            writer.apply_watcher_event(&event);
+            let has_new_labels = matches!(&event, Event::Apply(agent) if known.get(&ObjectRef::from_obj(agent)).is_some_and(|old| old.meta().labels != agent.meta().labels));
+ writer.apply_watcher_event(&event);
             graph.update(&event);
+ if has_new_spec || has_new_labels { edits.send_modify(|count| *count += 1); }
             concerned.extend(affected(&event, &known, |agent| {
                 if has_new_spec {
                     graph.with_ancestors(Key::of(agent))
@@ -107,11 +114,7 @@ impl Watches {
         });
 
         let models = feeds.reflect(scope.api(client), everything(), &agents, |agent, model: &Key| {
-            agent.namespace_name() == model.namespace
-                && [&agent.spec.model_config]
-                    .into_iter()
-                    .chain(&agent.spec.fallback_model_configs)
-                    .any(|name| name.0 == model.name)
+            agent.namespace_name() == model.namespace && agent.model_names().any(|name| name.0 == model.name)
         });
         let tool_servers = feeds.reflect(scope.api(client), everything(), &agents, |agent, server: &Key| {
             let mut references = agent.spec.tools.iter().filter_map(|tool| tool.server.as_ref());
@@ -139,6 +142,7 @@ impl Watches {
 
         let mut cluster_budgets = reflector::store().0;
         let mut namespaces = reflector::store().0;
+        let mut shared_models = reflector::store().0;
         let (corrections, mut writer) = reflector::store();
         let corrections_changed = Arc::new(Notify::new());
         if scope.is_cluster_wide() {
@@ -147,6 +151,7 @@ impl Watches {
             namespaces = feeds.reflect(Api::all(client.clone()), config(), &agents, |agent, namespace| {
                 agent.namespace_name() == namespace.name
             });
+            shared_models = feeds.reflect_shared_models(Api::all(client.clone()), own_namespace, &agents);
             let changed = corrections_changed.clone();
             feeds.add(Api::all(client.clone()), config(), move |event| {
                 writer.apply_watcher_event(&event);
@@ -193,9 +198,13 @@ impl Watches {
             fragments,
             pods,
             owned_objects,
-            unsynced: feeds.unsynced.subscribe(),
+            unsynced: feeds.unsynced(),
+            edits: feeds.edits(),
+            scope: scope.clone(),
+            own_namespace: own_namespace.into(),
+            shared_models,
         };
-        (watches, futures::future::select_all(feeds.running).map(drop))
+        (watches, feeds.run())
     }
 
     pub fn owned_objects(&self, kind: ObjectKind) -> &Cache<Packed> {
@@ -277,6 +286,54 @@ impl Watches {
         }
     }
 
+    /// Those that the Agent's store may have an account with. A shared model's may have one with any.
+    pub fn each_budget_of(&self, agent: &Key, mut visit: impl FnMut(&dyn AnyBudget)) {
+        if agent.shared_model().is_none() {
+            return self.each_budget(&agent.namespace, visit);
+        }
+        self.budgets
+            .state()
+            .iter()
+            .flat_map(|budget| &budget.0)
+            .for_each(|budget| visit(budget));
+        self.cluster_budgets
+            .state()
+            .iter()
+            .flat_map(|budget| &budget.0)
+            .for_each(|budget| visit(budget));
+    }
+
+    /// Those whose Budgets this controller sees, and that are not being deleted with them.
+    pub fn living_namespaces(&self) -> Vec<Arc<PartialObjectMeta<Namespace>>> {
+        self.namespaces.state_filter(|it| {
+            it.metadata.deletion_timestamp.is_none() && self.scope.includes(&it.name_any())
+        })
+    }
+
+    pub fn stand_in_key(&self, shared_model: &str) -> Key {
+        Key {
+            namespace: self.own_namespace.clone(),
+            name: stand_in_name(shared_model),
+        }
+    }
+
+    pub fn stand_in_keys(&self) -> Vec<Key> {
+        self.shared_models
+            .state()
+            .iter()
+            .map(|model| self.stand_in_key(&model.name_any()))
+            .collect()
+    }
+
+    pub fn stand_in(&self, model: &GuardedModel) -> GuardedAgent {
+        stand_in(model, &self.own_namespace)
+    }
+
+    /// Counts the changes to what agents and shared models are compiled from.
+    pub fn edits(&self) -> watch::Receiver<u64> {
+        self.edits.subscribe()
+    }
+
     pub fn selects(&self, budget: &dyn AnyBudget, agent: &Agent) -> bool {
         let namespace = self.namespaces.get(&ObjectRef::new(agent.namespace_name()));
         budget.selects(Spender {
@@ -306,137 +363,4 @@ impl Watches {
     pub async fn synced(&self) {
         let _ = self.unsynced.clone().wait_for(|count| *count == 0).await;
     }
-}
-
-struct Feeds {
-    trigger: Trigger,
-    unsynced: watch::Sender<usize>,
-    running: Vec<BoxFuture<'static, ()>>,
-}
-
-impl Feeds {
-    /// Keeps every object of a kind. A change to one concerns the Agents that `uses` says use it.
-    fn reflect<K>(
-        &mut self,
-        api: Api<K>,
-        config: watcher::Config,
-        agents: &Store<GuardedAgent>,
-        uses: fn(&Agent, &Key) -> bool,
-    ) -> Store<K>
-    where
-        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
-    {
-        let ((store, mut writer), agents) = (reflector::store::<K>(), agents.clone());
-        self.add(api, config, move |event| {
-            writer.apply_watcher_event(&event);
-            affected(&event, &agents, |object| {
-                let key = Key::of(object);
-                keys(&agents, |agent| uses(agent, &key))
-            })
-        });
-        store
-    }
-
-    /// Only a Budget's spec, and whether it is spent, concern the Agents. The rest of its status changes far more often.
-    fn reflect_budgets<B>(
-        &mut self,
-        api: Api<DeserializeGuard<B>>,
-        config: watcher::Config,
-        agents: &Store<GuardedAgent>,
-    ) -> Store<DeserializeGuard<B>>
-    where
-        B: AnyBudget + Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        let (store, mut writer) = reflector::store::<DeserializeGuard<B>>();
-        let known = store.clone();
-        let agents = agents.clone();
-        let trigger = self.trigger.clone();
-        self.add(api, config, move |event| {
-            let spec = |budget: &DeserializeGuard<B>| {
-                let status = budget.0.as_ref().ok().and_then(B::status);
-                let exhaustion =
-                    status.and_then(|status| ConditionType::BudgetExhausted.find_true(&status.conditions));
-                (
-                    budget.meta().uid.clone(),
-                    budget.meta().generation,
-                    exhaustion.map(|condition| condition.message.clone()),
-                )
-            };
-            let is_old = matches!(&event, Event::Apply(budget)
-                if known.get(&ObjectRef::from_obj(budget)).is_some_and(|old| spec(&old) == spec(budget)));
-            writer.apply_watcher_event(&event);
-            let revisit =
-                |guarded: &DeserializeGuard<B>| guarded.0.iter().for_each(|budget| trigger.budget(budget));
-            match &event {
-                _ if is_old => return Vec::new(),
-                Event::Apply(budget) | Event::Delete(budget) => revisit(budget),
-                Event::InitDone => known.state().iter().for_each(|budget| revisit(budget)),
-                Event::Init | Event::InitApply(_) => {}
-            }
-            affected(&event, &agents, |budget| {
-                keys(&agents, |agent| {
-                    budget
-                        .meta()
-                        .namespace
-                        .as_ref()
-                        .is_none_or(|own| own == agent.namespace_name())
-                })
-            })
-        });
-        store
-    }
-
-    fn add<K>(
-        &mut self,
-        api: Api<K>,
-        config: watcher::Config,
-        mut store: impl FnMut(Event<K>) -> Vec<Key> + Send + 'static,
-    ) where
-        K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        self.unsynced.send_modify(|count| *count += 1);
-        let trigger = self.trigger.clone();
-        let mut unsynced = Some(self.unsynced.clone());
-        let resource = api.resource_url().to_owned();
-        let events = watcher(api, config).default_backoff().modify(|object| {
-            object.meta_mut().managed_fields = None;
-            // It is a second copy of the spec.
-            if let Some(annotations) = &mut object.meta_mut().annotations {
-                annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
-            }
-        });
-        let feed = events.for_each(move |event| {
-            match event {
-                Ok(event) => {
-                    let first_sync = unsynced.take_if(|_| matches!(event, Event::InitDone));
-                    store(event).iter().for_each(|agent| trigger.agent(agent));
-                    first_sync.inspect(|unsynced| unsynced.send_modify(|count| *count -= 1));
-                }
-                Err(error) => tracing::warn!(resource, %error, "a watch failed"),
-            }
-            std::future::ready(())
-        });
-        self.running.push(feed.boxed());
-    }
-}
-
-/// A reflector shows a relist only when it is done, and then anything may have changed.
-fn affected<K>(
-    event: &Event<K>,
-    agents: &Store<GuardedAgent>,
-    users_of: impl FnOnce(&K) -> Vec<Key>,
-) -> Vec<Key> {
-    match event {
-        Event::Apply(object) | Event::Delete(object) => users_of(object),
-        Event::InitDone => agents.state().iter().map(|agent| Key::of(&**agent)).collect(),
-        Event::Init | Event::InitApply(_) => Vec::new(),
-    }
-}
-
-fn keys(agents: &Store<GuardedAgent>, wanted: impl Fn(&Agent) -> bool) -> Vec<Key> {
-    agents
-        .state_filter(|agent| agent.0.as_ref().is_ok_and(&wanted))
-        .iter()
-        .map(|agent| Key::of(&**agent))
-        .collect()
 }

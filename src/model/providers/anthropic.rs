@@ -24,14 +24,24 @@ const VERTEX_API_VERSION: &str = "vertex-2023-10-16";
 
 pub struct Anthropic;
 
+/// `method` is for Vertex AI.
+pub fn messages_url(spec: &ModelConfigSpec, method: &str) -> String {
+    match spec.provider {
+        Provider::VertexAI => gemini::vertex_url(spec, "v1", "anthropic", &spec.model, method),
+        _ => endpoint(spec, PUBLIC_URL, "/v1/messages"),
+    }
+}
+
+pub fn counting_url(spec: &ModelConfigSpec) -> String {
+    match spec.provider {
+        Provider::VertexAI => gemini::vertex_url(spec, "v1", "anthropic", "count-tokens", ":rawPredict"),
+        _ => endpoint(spec, PUBLIC_URL, "/v1/messages/count_tokens"),
+    }
+}
+
 impl Adapter for Anthropic {
     fn url(&self, spec: &ModelConfigSpec) -> String {
-        match spec.provider {
-            Provider::VertexAI => {
-                gemini::vertex_url(spec, "v1", "anthropic", &spec.model, ":streamRawPredict")
-            }
-            _ => endpoint(spec, PUBLIC_URL, "/v1/messages"),
-        }
+        messages_url(spec, ":streamRawPredict")
     }
 
     fn headers(&self, spec: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, String)> {
@@ -89,11 +99,7 @@ impl Adapter for Anthropic {
             &["system", "messages", "tools", "thinking", "output_config"],
         )?;
         body["model"] = json!(spec.model);
-        let url = match spec.provider {
-            Provider::VertexAI => gemini::vertex_url(spec, "v1", "anthropic", "count-tokens", ":rawPredict"),
-            _ => endpoint(spec, PUBLIC_URL, "/v1/messages/count_tokens"),
-        };
-        Some((url, body))
+        Some((counting_url(spec), body))
     }
 
     fn decoder(&self, response: &HeaderMap) -> Box<dyn Decoder> {

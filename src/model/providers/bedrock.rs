@@ -39,7 +39,7 @@ fn domain(region: &str) -> &'static str {
         .map_or("amazonaws.com", |(_, domain)| domain)
 }
 
-fn model_url(spec: &ModelConfigSpec, model: &str, method: &str) -> String {
+pub fn model_url(spec: &ModelConfigSpec, model: &str, method: &str) -> String {
     let region = spec.bedrock.as_ref().map_or("", |bedrock| &bedrock.region);
     let path = format!("/model/{}/{method}", path_segment(model));
     endpoint(
@@ -47,6 +47,13 @@ fn model_url(spec: &ModelConfigSpec, model: &str, method: &str) -> String {
         &format!("https://bedrock-runtime.{region}.{}", domain(region)),
         &path,
     )
+}
+
+pub fn counting_url(spec: &ModelConfigSpec) -> String {
+    let model = GEOGRAPHIES
+        .iter()
+        .find_map(|prefix| spec.model.strip_prefix(prefix));
+    model_url(spec, model.unwrap_or(&spec.model), "count-tokens")
 }
 
 impl Adapter for Bedrock {
@@ -131,11 +138,7 @@ impl Adapter for Bedrock {
         let fields = ["system", "messages", "toolConfig", "additionalModelRequestFields"];
         let mut body = json!({});
         body["input"]["converse"] = fields_of(&self.body(prompt), &fields)?;
-        let model = GEOGRAPHIES
-            .iter()
-            .find_map(|prefix| spec.model.strip_prefix(prefix))
-            .unwrap_or(&spec.model);
-        Some((model_url(spec, model, "count-tokens"), body))
+        Some((counting_url(spec), body))
     }
 
     fn decoder(&self, _: &HeaderMap) -> Box<dyn Decoder> {

@@ -31,16 +31,21 @@ pub fn thinking(prompt: &Prompt) -> Value {
     };
     match (reasoning.budget_tokens, reasoning.effort) {
         (Some(budget), _) => {
-            let asked = budget.0.max(THINKING_TOKENS_MIN);
-            let limit = prompt.request.max_tokens;
-            let budget = if asked < limit { asked } else { limit / 2 };
-            (budget >= THINKING_TOKENS_MIN && !prompt.has_lost_thinking())
-                .then(|| json!({"type": "enabled", "budget_tokens": budget}))
+            let budget =
+                thinking_budget(budget.0, prompt.request.max_tokens).filter(|_| !prompt.has_lost_thinking());
+            budget
+                .map(|budget| json!({"type": "enabled", "budget_tokens": budget}))
                 .into()
         }
         (_, Some(Effort::None)) => json!({"type": "disabled"}),
         (_, effort) => effort.map(|_| json!({"type": "adaptive"})).into(),
     }
+}
+
+/// `None` if the output limit leaves too little to think with.
+pub fn thinking_budget(asked: u64, limit: u64) -> Option<u64> {
+    let asked = asked.max(THINKING_TOKENS_MIN);
+    Some(if asked < limit { asked } else { limit / 2 }).filter(|budget| *budget >= THINKING_TOKENS_MIN)
 }
 
 pub fn effort(prompt: &Prompt) -> Option<Effort> {

@@ -50,7 +50,7 @@ pub fn vertex_url(
     )
 }
 
-fn model_url(spec: &ModelConfigSpec, method: &str) -> String {
+pub fn model_url(spec: &ModelConfigSpec, method: &str) -> String {
     if spec.provider == Provider::VertexAI {
         return vertex_url(spec, "v1beta1", "google", &spec.model, method);
     }

@@ -1,14 +1,14 @@
 //! A file for each wire format. None of them sends anything, or knows of budgets.
 
-mod anthropic;
-mod bedrock;
-mod claude;
-mod gemini;
-mod ollama;
-mod openai;
-mod openai_chat;
+pub(super) mod anthropic;
+pub(super) mod bedrock;
+pub(super) mod claude;
+pub(super) mod gemini;
+pub(super) mod ollama;
+pub(super) mod openai;
+pub(super) mod openai_chat;
 mod openai_chat_stream;
-mod openai_responses;
+pub(super) mod openai_responses;
 #[cfg(test)]
 mod tests;
 

@@ -17,9 +17,13 @@ use crate::{
 
 pub struct Ollama;
 
+pub fn url(spec: &ModelConfigSpec, path: &str) -> String {
+    endpoint(spec, "http://127.0.0.1:11434", path)
+}
+
 impl Adapter for Ollama {
     fn url(&self, spec: &ModelConfigSpec) -> String {
-        endpoint(spec, "http://127.0.0.1:11434", "/api/chat")
+        url(spec, "/api/chat")
     }
 
     fn headers(&self, _: &ModelConfigSpec, key: Option<&str>) -> Vec<(&'static str, String)> {

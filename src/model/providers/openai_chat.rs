@@ -10,13 +10,26 @@ use crate::{
     bundle::fingerprint,
     conversation::File,
     model::{
-        Adapter, Decoder, Quirk, Request,
+        Adapter, Decoder, Dialect, Quirk, Request,
         input_count::fields_of,
         prompt::{Entry, Prompt, encode, joined, list, with},
     },
 };
 
 pub struct OpenAiChat;
+
+/// OpenAI's reasoning models refuse the old name. Ollama and DeepSeek ignore the new one in silence.
+pub fn limit_name(spec: &ModelConfigSpec, dialect: Dialect) -> &'static str {
+    if spec.is_openai() == dialect.has(Quirk::OtherLimitName) {
+        "max_tokens"
+    } else {
+        "max_completion_tokens"
+    }
+}
+
+pub fn counting_url(spec: &ModelConfigSpec) -> String {
+    openai::url(spec, "/tokenize").replacen("/v1/tokenize", "/tokenize", 1)
+}
 
 impl Adapter for OpenAiChat {
     fn url(&self, spec: &ModelConfigSpec) -> String {
@@ -37,12 +50,7 @@ impl Adapter for OpenAiChat {
         }: &Prompt,
     ) -> Vec<u8> {
         let dialect = request.dialect;
-        // OpenAI's reasoning models refuse the old name. Ollama and DeepSeek ignore the new one in silence.
-        let limit = if spec.is_openai() == dialect.has(Quirk::OtherLimitName) {
-            "max_tokens"
-        } else {
-            "max_completion_tokens"
-        };
+        let limit = limit_name(spec, dialect);
         let mut body = json!({
             "model": spec.model,
             "stream": true,
@@ -88,7 +96,7 @@ impl Adapter for OpenAiChat {
         if prompt.spec.is_openai() {
             return OpenAiResponses.counting(prompt);
         }
-        let url = openai::url(prompt.spec, "/tokenize").replacen("/v1/tokenize", "/tokenize", 1);
+        let url = counting_url(prompt.spec);
         Some((
             url,
             fields_of(&self.body(prompt), &["model", "messages", "tools"])?,

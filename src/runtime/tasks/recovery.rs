@@ -19,7 +19,7 @@ use crate::{
     runtime::{
         services::Services,
         stream::Halt,
-        turn::{Turn, start, store_ending},
+        turn::{Turn, start},
     },
     store::{self, Conversation, LateCall, Results, Saved, Signal, StoreError},
 };
@@ -215,7 +215,7 @@ async fn end_open_call(
         call,
         metadata: Metadata::new(),
     });
-    store_ending(&late.task_id, || services.store.end_call(late.clone())).await;
+    store::persist(&late.task_id, || services.store.end_call(late.clone())).await;
     services.ledger.changes().announce();
 }
 

@@ -10,9 +10,8 @@ use crate::{
     },
     accounting::{RecentTask, Spend},
     conversation,
-    http::retry::backoff,
     metering::Meter,
-    store::{self, EndState, Ending, LargeResults, LateCall, StoreError, StoredTask, Transcript},
+    store::{EndState, Ending, LargeResults, LateCall, StoredTask, Transcript, persist},
 };
 
 /// Returns whether this ending is the one that was stored. `late_call` is booked later, by `read_to_end`.
@@ -79,7 +78,7 @@ pub(super) async fn end(
         end_state,
     });
 
-    if !store_ending(context.task_id(), || services.store.end(ending.clone())).await {
+    if !persist(context.task_id(), || services.store.end(ending.clone())).await {
         // Another replica may have taken this one for dead, and gone on with the task.
         if let Ok(Some(stored)) = services.store.task(context.task_id(), None).await
             && stored.task.status.state.is_terminal()
@@ -110,7 +109,7 @@ pub(super) async fn hand_over(context: &TurnContext, mut journal: Journal, meter
     let id = context.task_id();
     // If this fails, the task goes on from the checkpoint before, as after a crash.
     let _ = meter.flush(&mut journal).await;
-    store_ending(id, || services.store.hand_over(id)).await;
+    persist(id, || services.store.hand_over(id)).await;
     tracing::info!(task = id, "handed over");
     context.trace().end(
         context.config(),
@@ -153,7 +152,7 @@ pub(super) async fn read_to_end(
             outcome.reason(),
         ),
     });
-    store_ending(context.task_id(), || services.store.end_call(late.clone())).await;
+    persist(context.task_id(), || services.store.end_call(late.clone())).await;
     services.ledger.changes().announce();
 }
 
@@ -187,25 +186,4 @@ fn log(task: &Task, caller: &str, spend: &Spend, outcome: &TurnOutcome) {
         reason = outcome.reason().map(tracing::field::debug),
         "turn ended"
     );
-}
-
-/// A failing store is waited for. Returns whether the write is stored.
-pub async fn store_ending<F: Future<Output = store::Result<()>>>(task: &str, write: impl Fn() -> F) -> bool {
-    let mut failures = 0;
-    loop {
-        let Err(error) = write().await else { return true };
-        if failures == 0 {
-            tracing::error!(task, %error, "cannot store the ending");
-        }
-        if !matches!(error, StoreError::Failed(_)) {
-            return false;
-        }
-        tokio::time::sleep(backoff(
-            failures,
-            Duration::from_millis(100),
-            Duration::from_secs(1),
-        ))
-        .await;
-        failures += 1;
-    }
 }

@@ -20,8 +20,6 @@ mod trace;
 
 use std::sync::Arc;
 
-pub(super) use ending::store_ending;
-
 use self::{
     context::TurnContext,
     journal::{Acceptance, Journal},

@@ -11,10 +11,11 @@ use crate::{
 
 /// They are written for SQLite. One that only adds leaves `REQUIRED` as it is, so that the release
 /// before can still use the store.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     include_str!("migrations/1.sql"),
     include_str!("migrations/2.sql"),
     include_str!("migrations/3.sql"),
+    include_str!("migrations/4.sql"),
 ];
 pub const REQUIRED: usize = 2;
 

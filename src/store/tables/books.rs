@@ -124,10 +124,12 @@ impl Books {
             .entry((day, model.clone(), caller.into()))
             .or_default()
             .add(&spent.spend);
-        self.daily
-            .entry((day, model, Attribution::clone(&call.attribution)))
-            .or_default()
-            .add(&call.daily_spend());
+        if !call.is_booked_elsewhere() {
+            let row = self
+                .daily
+                .entry((day, model, Attribution::clone(&call.attribution)));
+            row.or_default().add(&call.daily_spend());
+        }
         Ok(())
     }
 

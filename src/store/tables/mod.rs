@@ -3,8 +3,10 @@
 pub(super) mod books;
 pub(super) mod checkpoints;
 pub(super) mod conversations;
+pub(super) mod directory;
 pub(super) mod ledger;
 pub(super) mod listing;
+pub(super) mod open_calls;
 pub(super) mod postings;
 pub(super) mod pushes;
 pub(super) mod replicas;

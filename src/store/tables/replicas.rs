@@ -27,7 +27,7 @@ pub const HANDED_OVER: &str = "";
 /// Few enough that replicas share them out.
 const ORPHANS_AT_ONCE_MAX: usize = 32;
 
-const IS_ORPHAN: &str = "owner IS NOT NULL AND owner != ?1 AND owner NOT IN (SELECT owner FROM leases WHERE until_us BETWEEN ?2 AND ?3)";
+pub(super) const IS_ORPHAN: &str = "owner IS NOT NULL AND owner != ?1 AND owner NOT IN (SELECT owner FROM leases WHERE until_us BETWEEN ?2 AND ?3)";
 
 /// What another replica asks of a task's owner. The later includes the earlier.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -95,7 +95,7 @@ pub async fn has_peers(tx: &Transaction<'_>) -> Result<bool> {
 }
 
 /// A lease that ends later than any could was taken before the clock stepped back.
-fn lease_test(owner: &str, now: Timestamp) -> [Param<'_>; 3] {
+pub(super) fn lease_test(owner: &str, now: Timestamp) -> [Param<'_>; 3] {
     [text(owner), time(now), time(now + 2 * LEASE)]
 }
 

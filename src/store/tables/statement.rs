@@ -3,7 +3,7 @@
 use futures::try_join;
 use jiff::civil::Date;
 
-use super::{books::Books, replicas::HANDED_OVER};
+use super::{books::Books, open_calls, replicas::HANDED_OVER};
 use crate::{
     a2a::TaskState,
     accounting::{Charges, Period, PeriodSpend, Running, Spend, Totals, utc_day},
@@ -22,7 +22,9 @@ const DAILY_BYTES_MAX: usize = 32 << 10;
 
 /// `cursor` gives the last revision that the reader has of a store's daily rows, if it wants them.
 pub async fn read(db: &Database, cursor: impl Fn(&str) -> Option<u64>) -> Result<Statement> {
-    let ((mut books, now), (running, working_tasks)) = try_join!(Books::read_posted(db), running(db))?;
+    let ((mut books, now), (mut running, working_tasks), open_calls) =
+        try_join!(Books::read_posted(db), running(db), open_calls::count(db))?;
+    running.tasks += open_calls;
     let store_id = books.id()?.to_owned();
     let today = utc_day(now);
     let mut totals = std::mem::take(books.totals()?);
@@ -41,7 +43,7 @@ pub async fn read(db: &Database, cursor: impl Fn(&str) -> Option<u64>) -> Result
         charged: own.as_of(today, own.currency()).settled(),
         revision: books.revision()?,
         budget_accounts,
-        working_tasks,
+        working_tasks: working_tasks + open_calls,
         has_more_daily: daily.iter().map(Row::bytes).sum::<usize>() >= DAILY_BYTES_MAX,
         daily: daily.iter().map(|row| row.json(0)).collect::<Result<_>>()?,
         disk: db.disk()?,

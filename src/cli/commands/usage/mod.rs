@@ -22,14 +22,13 @@ use self::{
 use crate::{
     accounting::{Sku, utc_day},
     api::{ClusterUsageRecordSpec, MONTH_LABEL, NAMESPACE_LABEL, Selector, Spender, merge_records, month_of},
-    bundle::{CALLERS_PATH, CallerSpend},
+    bundle::{CALLERS_PATH, CallerSpend, SERVICE_ACCOUNT_PREFIX, service_account_subject},
     cli::{
         kube::{
             cluster::{Cluster, ClusterArgs, Selection, bare_name, plain},
             connect::Connection,
         },
-        ui::printable,
-        ui::progress,
+        ui::{printable, progress},
     },
     compile::AGENT_LABEL,
 };
@@ -215,7 +214,10 @@ fn each_fact(
                 visit(fact);
                 continue;
             };
-            let parts = callers.divide(namespace, &usage.agent, row.day, &row.model, original);
+            let parts = match usage.agent.strip_prefix(SERVICE_ACCOUNT_PREFIX) {
+                Some(account) => vec![(service_account_subject(namespace, account), original.clone())],
+                None => callers.divide(namespace, &usage.agent, row.day, &row.model, original),
+            };
             let corrections = fact
                 .correction
                 .map(|correction| callers::apportion(correction, &parts))

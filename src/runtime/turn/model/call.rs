@@ -53,6 +53,11 @@ impl RunningCall {
         self.attempt.get_mut().would_go_on()
     }
 
+    /// The budget for which a shared model lowered the output limit.
+    pub fn lowered_by(&mut self) -> Option<String> {
+        self.attempt.get_mut().lowered_by().map(String::from)
+    }
+
     pub fn take_reply(&mut self, request: &Request) -> (Vec<RawCall>, Option<Replay>) {
         self.attempt.get_mut().take_reply(request)
     }

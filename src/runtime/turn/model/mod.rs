@@ -18,7 +18,7 @@ use super::{
     outcome::{Abort, TurnOutcome},
 };
 use crate::{
-    accounting::{Bill, Charge, Counting},
+    accounting::{Bill, Charge, Counting, Shortfall},
     conversation::Message,
     memory::NoRoom,
     metering::{CallRequest, Decision, Meter, Permit},
@@ -172,6 +172,9 @@ impl ModelCaller {
                 }
                 return Ok(response);
             };
+            if failure.kind == FailureKind::BudgetExceeded {
+                return Err(budget::exceeded(meter, Shortfall::new(failure.message.clone())).into());
+            }
             let request = input.request(journal.history(), max_tokens);
             let change = search.note_refusal(failure, &request, input.expected_tokens());
             let Some(wait) = retries.wait(failure, change, response.call.charge(), context.time_left())
@@ -249,6 +252,7 @@ impl ModelCaller {
         }
         (response.tool_calls, response.replay) =
             call.take_reply(&input.request(journal.history(), max_tokens));
+        response.lowered_by = call.lowered_by().or(response.lowered_by);
         let is_leaving = matches!(stream.pending_halt(), Some(Halt::Shutdown | Halt::HandOver));
         if result.is_err() && call.would_go_on() && !is_leaving {
             self.late_call = Some(call);

@@ -30,7 +30,7 @@ pub(super) struct ModelResponse {
     pub call: Call,
     pub estimated_input: u64,
     text: String,
-    lowered_by: Option<String>,
+    pub lowered_by: Option<String>,
 }
 
 impl ModelResponse {

@@ -66,6 +66,10 @@ impl Retries {
             Retry::After(wait) => wait,
             Retry::WithBackoff => backoff(self.used, Duration::from_millis(500), Duration::from_secs(8)),
         };
+        // The namespace's turn will come, and waiting for it costs nothing.
+        if failure.kind == FailureKind::Throttled && self.allowance.is_none() {
+            return Some(wait + backoff(0, wait, WAIT_MAX)).filter(|wait| *wait < time_left);
+        }
         self.used += 1;
         (u64::from(self.used) <= self.allowed && wait <= WAIT_MAX.min(self.patience(time_left)))
             .then_some(wait)

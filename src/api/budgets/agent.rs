@@ -1,8 +1,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{BoundedInt, Duration};
-use crate::accounting::{Amount, Cap, PeriodCaps, PeriodCharges};
+use crate::{
+    accounting::{Amount, Cap, PeriodCaps, PeriodCharges},
+    api::{BoundedInt, Duration},
+};
 
 type TokenCount = BoundedInt<0, 999_999_999_999_999>;
 

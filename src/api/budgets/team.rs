@@ -5,8 +5,11 @@ use kube::{CustomResource, api::ObjectMeta};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{LabelValue, Limits, ShortString, scalars::rule};
-use crate::accounting::{Amount, BudgetKind, CapPeriod, Period, PeriodCharges, TeamBudget, Unit};
+use super::Limits;
+use crate::{
+    accounting::{Amount, BudgetKind, CapPeriod, Period, PeriodCharges, TeamBudget, Unit},
+    api::{LabelValue, ShortString, scalars::rule},
+};
 
 /// Which Agents are capped, and at what.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

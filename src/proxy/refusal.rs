@@ -1,0 +1,100 @@
+//! The proxy's own errors.
+
+use std::time::Duration;
+
+use axum::{
+    http::{HeaderValue, StatusCode, header::RETRY_AFTER},
+    response::{IntoResponse, Response},
+};
+
+use crate::{
+    api::ModelConfigSpec,
+    bundle::REFUSAL_HEADER,
+    model::relay::{self, Head, Unmeterable},
+};
+
+/// Clients see the variants' names.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RefusalKind {
+    Unmeterable,
+    Unauthenticated,
+    /// It is 402, as clients try a 400 or a 429 again many times.
+    BudgetExceeded,
+    Forbidden,
+    UnknownEndpoint,
+    TooLarge,
+    Throttled,
+    Unavailable,
+    /// The provider refused the platform's key, which is not the caller's fault.
+    KeyRefused,
+    ProviderUnreachable,
+    /// The provider may have billed the call.
+    ProviderBrokeOff,
+}
+
+#[derive(Debug)]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub message: String,
+    wait: Duration,
+}
+
+impl RefusalKind {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal {
+            kind: self,
+            message: message.into(),
+            wait: Duration::from_secs(1),
+        }
+    }
+
+    fn status(self) -> StatusCode {
+        match self {
+            Self::Unmeterable => StatusCode::BAD_REQUEST,
+            Self::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Self::BudgetExceeded => StatusCode::PAYMENT_REQUIRED,
+            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::UnknownEndpoint => StatusCode::NOT_FOUND,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Throttled => StatusCode::TOO_MANY_REQUESTS,
+            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Self::KeyRefused | Self::ProviderUnreachable => StatusCode::BAD_GATEWAY,
+            Self::ProviderBrokeOff => StatusCode::GATEWAY_TIMEOUT,
+        }
+    }
+}
+
+impl Refusal {
+    pub(super) fn for_at_least(self, wait: Duration) -> Self {
+        Self {
+            wait: wait.max(self.wait),
+            ..self
+        }
+    }
+
+    /// In the shape of the model's provider.
+    pub fn into_response(self, model: &ModelConfigSpec) -> Response {
+        let (Head { status, mut headers }, body) =
+            relay::error_reply(model, self.kind.status(), &self.message);
+        headers.extend(
+            HeaderValue::try_from(format!("{:?}", self.kind))
+                .map(|kind| (axum::http::HeaderName::from_static(REFUSAL_HEADER), kind)),
+        );
+        match self.kind {
+            RefusalKind::Throttled | RefusalKind::Unavailable => {
+                headers.insert(RETRY_AFTER, (self.wait.as_secs_f64().ceil() as u64).into());
+            }
+            RefusalKind::KeyRefused => {
+                _ = headers.insert("x-should-retry", HeaderValue::from_static("false"))
+            }
+            _ => {}
+        }
+        (status, headers, body).into_response()
+    }
+}
+
+impl From<Unmeterable> for Refusal {
+    fn from(why: Unmeterable) -> Self {
+        RefusalKind::Unmeterable.because(why.to_string())
+    }
+}
