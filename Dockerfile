@@ -1,5 +1,5 @@
 # Builds the same image as `make image`.
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 WORKDIR /src
 COPY . .
 RUN cargo build --locked --profile dist && scripts/image --rootfs /rootfs target/dist/cardinal

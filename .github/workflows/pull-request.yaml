@@ -17,7 +17,7 @@ jobs:
       # The upgrade test builds the last release from the history.
       - uses: actions/checkout@v5
         with: {fetch-depth: 0}
-      - run: rustup default 1.95
+      - run: rustup default 1.100
       - uses: actions/cache@v4
         with:
           path: ~/.cache/cardinal

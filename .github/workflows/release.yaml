@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v5
         with: {fetch-depth: 0}
       - run: grep -qx "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
-      - run: rustup default 1.95
+      - run: rustup default 1.100
       - run: make test
 
   build:
@@ -30,7 +30,7 @@ jobs:
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v5
-      - run: rustup default 1.95
+      - run: rustup default 1.100
       - run: cargo build --locked --profile dist
       - run: tar -czf cardinal-${{ matrix.platform }}.tar.gz LICENSE -C target/dist cardinal
       - if: runner.os == 'Linux'

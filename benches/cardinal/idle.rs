@@ -63,7 +63,7 @@ async fn stand_in(client: &Client) -> Reports {
             statement,
             smallest_call,
             ..Report::default()
-};
+        };
         Some((name, watch::Sender::new(report)))
     };
     let reports: Reports = Arc::new(

@@ -16,6 +16,12 @@ prices: {}
 # `{deployment: {nodeSelector: {pool: agents}}, budget: {perTask: {tokens: 200000}}}`
 agentDefaults: {}
 
+sharedModelsOnly:
+  # Add an admission policy that refuses ModelConfigs, and Agents that name one.
+  enabled: false
+  # The namespaces that it binds, by their labels. `{}` is every namespace.
+  namespaceSelector: {}
+
 cardSigning:
   # A Secret in this namespace with a P-256 or RSA private key, as PEM, to sign every Agent Card with.
   # The controller reads it when it starts.
@@ -82,7 +88,7 @@ networkPolicies:
   callers: []
   # Peers that may read metrics.
   monitoring: []
-  # Egress rules for agents, beside DNS, ports 443 and 6443, other agents and their own namespace.
+  # Egress rules for agents and shared models, beside DNS, ports 443 and 6443, other agents and their own namespace.
   egress: []
 
 controller:

@@ -150,6 +150,16 @@ impl Agent {
             .chain(&self.spec.fallback_model_configs)
     }
 
+    /// Whether it has never named any but shared models. A team cannot write the status.
+    pub fn has_shared_models_only(&self) -> bool {
+        let status = self.status.as_ref();
+        self.stands_in_for().is_none()
+            && self
+                .model_names()
+                .all(|name| name.starts_with(super::SHARED_PREFIX))
+            && status.is_none_or(|status| status.shared_models_only || status.conditions.is_empty())
+    }
+
     pub fn storage_class(&self) -> Option<&str> {
         self.spec
             .storage

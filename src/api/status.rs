@@ -48,6 +48,10 @@ pub struct AgentStatus {
     /// The values that `kubectl get agents` prints.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
+    /// True while the Agent has never named any but shared models. Their ledgers have all its spend, so nothing that its
+    /// own pods report enters the bill or a Budget.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared_models_only: bool,
     /// The highest totals seen from each store that the agent has had. They sum to `usage`, less any PriceCorrections.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stores: Vec<StoreTotals>,

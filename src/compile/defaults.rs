@@ -74,9 +74,10 @@ impl AgentDefaults {
         schema
     }
 
-    /// An Agent that `has_claim` stays on it, so that a new default hides nobody's tasks.
+    /// An Agent that `has_claim` stays on it, so that a new default hides nobody's tasks. The defaults are
+    /// for teams, and so not for a pod that holds the platform's key.
     pub fn apply<'a>(&self, agent: &'a Agent, has_claim: bool) -> Cow<'a, Agent> {
-        if self.0.as_object().is_none_or(Map::is_empty) {
+        if self.0.as_object().is_none_or(Map::is_empty) || agent.stands_in_for().is_some() {
             return Cow::Borrowed(agent);
         }
         let mut spec = json!(agent.spec);

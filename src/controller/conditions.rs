@@ -1,9 +1,9 @@
 //! The conditions in an Agent's or a Budget's status.
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use crate::api::ReadyReason;
+use crate::api::{ReadyReason, kubernetes_time};
 
 /// A variant's name is the condition's type in status, so it must not change.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -153,7 +153,8 @@ impl<'a> Conditions<'a> {
             reason: reason.into(),
             message: message.into(),
             observed_generation: self.generation,
-            last_transition_time: unchanged.map_or(Time(self.now), |old| old.last_transition_time.clone()),
+            last_transition_time: unchanged
+                .map_or(kubernetes_time(self.now), |old| old.last_transition_time.clone()),
         });
     }
 }

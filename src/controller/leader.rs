@@ -1,5 +1,6 @@
 //! Leader election on a Lease. Even one replica overlaps with its successor during a rollout.
 
+use crate::api::kubernetes_time;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -91,7 +92,7 @@ impl Election {
         let unchanged_for = self.seen.get_or_insert((version, Instant::now())).1.elapsed();
 
         let spec: &mut LeaseSpec = lease.spec.get_or_insert_default();
-        let now = Some(MicroTime(Timestamp::now()));
+        let now = Some(MicroTime(kubernetes_time(Timestamp::now()).0));
         if spec.holder_identity.as_ref() != Some(&self.identity) {
             if spec.holder_identity.is_some() && unchanged_for < LEASE_DURATION {
                 return Ok(false);

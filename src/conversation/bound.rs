@@ -1,7 +1,10 @@
 //! The most tokens that an input can be, in any language and on any vocabulary. Budgets reserve this,
 //! as an estimate that is too low would let a call pass its cap.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::{
+    Engine,
+    prelude::{BASE64_STANDARD, BASE64_URL_SAFE},
+};
 
 use super::{
     File, Fitted, Message, Source,
@@ -115,7 +118,12 @@ fn bound_held_file(file: &File, costs: FileTokens) -> u64 {
 pub fn bound_file(media_type: &str, base64: Option<&str>, costs: FileTokens) -> u64 {
     let decoded = |chars_max: usize| {
         let data = base64?.as_bytes();
-        BASE64_STANDARD.decode(&data[..data.len().min(chars_max)]).ok()
+        let data = &data[..data.len().min(chars_max)];
+        // Google's SDK writes the latter.
+        BASE64_STANDARD
+            .decode(data)
+            .or_else(|_| BASE64_URL_SAFE.decode(data))
+            .ok()
     };
     if media_type.starts_with("image/") {
         let size = decoded(IMAGE_HEAD_CHARS).and_then(|head| imagesize::blob_size(&head).ok());

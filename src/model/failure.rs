@@ -138,7 +138,7 @@ impl Failure {
         self.words.as_deref()
     }
 
-    pub(super) fn is_rejection(&self) -> bool {
+    pub fn is_rejection(&self) -> bool {
         self.is_rejection
     }
 

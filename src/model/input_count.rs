@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use reqwest::{Method, StatusCode};
+use reqwest::{Method, StatusCode, header::HeaderMap};
 use serde_json::Value;
 
 use super::{Model, Request, prompt::Prompt, usage_fields::count};
@@ -62,12 +62,18 @@ pub async fn count_input(model: &Model, request: &Request<'_>) -> Option<u64> {
     };
     let json = serde_json::to_vec(&body).ok()?;
     drop(body);
-    ask_for_count(model, &url, json).await
+    ask_for_count(model, &url, HeaderMap::new(), json).await
 }
 
-pub(super) async fn ask_for_count(model: &Model, url: &str, body: Vec<u8>) -> Option<u64> {
+pub(super) async fn ask_for_count(
+    model: &Model,
+    url: &str,
+    headers: HeaderMap,
+    body: Vec<u8>,
+) -> Option<u64> {
     let counter = &model.counter;
     let mut request = reqwest::Request::new(Method::POST, url.parse().ok()?);
+    *request.headers_mut() = headers;
     *request.body_mut() = Some(body.into());
     *request.timeout_mut() = Some(COUNT_TIMEOUT);
     let response = model

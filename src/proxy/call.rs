@@ -3,7 +3,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderValue};
 use bytes::{Bytes, BytesMut};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -21,8 +21,8 @@ use crate::{
     bundle::{CALL_HEADER, LOWERED_BY_HEADER, MAX_TOKENS_HEADER, TASK_HEADER},
     metering::{CallRequest, Decision, Ledger, Meter, Permit},
     model::{
-        Dialect, Model, Origin,
-        relay::{Answer, CallerRequest, Endpoint, Exchange, Head, Purpose},
+        Dialect, Failure, FailureKind, Model, Origin, Retry,
+        relay::{Answer, CallerRequest, Content, Endpoint, Exchange, Head, Purpose, Unmeterable},
     },
     store::Store,
 };
@@ -93,10 +93,18 @@ impl ProxiedCall {
         journal: &mut CallJournal,
         slot: &mut Slot,
     ) -> Result<Rest, Refusal> {
-        let request = CallerRequest::read(&self.model.spec, &self.allowed_fields, endpoint, &body)?;
+        let body = Arc::new(
+            String::from_utf8(body)
+                .map_err(|_| RefusalKind::Unmeterable.because("the request is not UTF-8"))?,
+        );
+        let content = self.inspect(&endpoint, &body, slot).await?;
+        let request = CallerRequest::read(&self.model.spec, &self.allowed_fields, endpoint, &body, content)?;
         let mut exchange = Exchange::new(&self.model, &request);
         if request.purpose() == Purpose::Count {
-            let answer = self.send(&mut exchange, &request, 0, journal.id()).await;
+            let answer = tokio::select! {
+                answer = self.send(&mut exchange, &request, 0, journal.id()) => answer,
+                (_, refusal) = self.cut() => Err(refusal),
+            };
             return self.relay(answer?, &mut exchange, journal).await;
         }
         slot.count_tokens(body.len() as u64 / BYTES_PER_TOKEN);
@@ -147,6 +155,20 @@ impl ProxiedCall {
         rest
     }
 
+    async fn inspect(
+        &self,
+        endpoint: &Endpoint,
+        body: &Arc<String>,
+        slot: &Slot,
+    ) -> Result<Content, Unmeterable> {
+        if let Some(content) = Content::at_a_glance(&self.model.spec, endpoint, body)? {
+            return Ok(content);
+        }
+        let (model, endpoint, body) = (self.model.clone(), endpoint.clone(), body.clone());
+        slot.aside(move || Content::of(&model.spec, &endpoint, &body))
+            .await
+    }
+
     /// Also gives the most that the input can be: its bound, or the provider's count where that would decide.
     async fn reserve(
         &self,
@@ -156,7 +178,7 @@ impl ProxiedCall {
     ) -> Result<(Permit, u64), Refusal> {
         let max_tokens = request.max_tokens() * request.choices();
         let mut asked = CallRequest::new(&self.model.spec, request.input_tokens(), max_tokens);
-        if self.model.counter.may_ask() && request.can_be_counted() {
+        if request.can_be_counted() {
             asked.counting = if request.has_files() {
                 Counting::IfCapped
             } else {
@@ -171,7 +193,10 @@ impl ProxiedCall {
                 }
                 Decision::CountFirst => asked.counting = Counting::Never,
             }
-            asked.input_tokens = request.count(&self.model).await.unwrap_or(asked.input_tokens);
+            asked.input_tokens = request
+                .count(&self.model, &self.headers)
+                .await
+                .unwrap_or(asked.input_tokens);
         }
     }
 
@@ -201,12 +226,10 @@ impl ProxiedCall {
                 .send(request.body(limit, dialect)?, &self.headers, origin)
                 .await
                 .map_err(|failure| {
-                    tracing::warn!(
-                        namespace = origin.namespace,
-                        error = failure.message,
-                        "a model call failed"
-                    );
-                    RefusalKind::ProviderBrokeOff.because(failure.message)
+                    self.log(&failure);
+                    RefusalKind::ProviderBrokeOff
+                        .because(failure.message)
+                        .final_if(failure.retry == Retry::Never)
                 })?;
             match &answer {
                 Answer::Refusal(.., failure) if let Some(other) = request.reworded(failure, dialect) => {
@@ -230,16 +253,15 @@ impl ProxiedCall {
                 journal.judge(Verdict::Answered);
                 return Ok(Rest::Document(head, body));
             }
-            Answer::Refusal(head, body, _) => {
-                let status = head.status.as_u16();
-                let is_callers_fault = matches!(status, 400 | 413 | 422);
-                journal.judge(if is_callers_fault {
-                    Verdict::Rejected
-                } else {
-                    Verdict::Failed(Some(status))
-                });
-                if head.status == StatusCode::UNAUTHORIZED {
-                    // Its words may quote a part of the key.
+            Answer::Refusal(head, body, failure) => {
+                if failure.is_rejection() || failure.kind == FailureKind::Filtered {
+                    journal.judge(Verdict::Rejected);
+                    return Ok(Rest::Document(head, body));
+                }
+                journal.judge(Verdict::Failed(failure.status));
+                if matches!(failure.status, Some(401 | 403)) {
+                    self.log(&failure);
+                    // Its words may quote a part of the key, or name the platform's account.
                     return Err(RefusalKind::KeyRefused
                         .because("the provider refused the shared model's own key; tell the platform team"));
                 }
@@ -267,16 +289,20 @@ impl ProxiedCall {
                     return Ok(Rest::StreamEnd(delivery, ending.freeze()));
                 }
                 Err(failure) => {
-                    tracing::warn!(
-                        namespace = self.spender.namespace,
-                        error = failure.message,
-                        "a model call failed"
-                    );
+                    self.log(&failure);
                     delivery.send(ending.freeze()).await;
                     return Ok(Rest::Nothing);
                 }
             }
         }
+    }
+
+    fn log(&self, failure: &Failure) {
+        tracing::warn!(
+            namespace = self.spender.namespace,
+            error = failure.message,
+            "a model call failed"
+        );
     }
 
     /// Resolves when the call must stop.
@@ -286,7 +312,12 @@ impl ProxiedCall {
             () = sleep(limit.0) => (Verdict::Failed(None), format!("the call took longer than the shared model's timeout of {limit}")),
             () = self.out_of_time.cancelled() => (Verdict::Interrupted, "the shared model's pod stopped during the call".into()),
         };
-        (verdict, RefusalKind::ProviderBrokeOff.because(why))
+        (
+            verdict,
+            RefusalKind::ProviderBrokeOff
+                .because(why)
+                .final_if(matches!(verdict, Verdict::Failed(_))),
+        )
     }
 }
 

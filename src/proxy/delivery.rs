@@ -23,7 +23,9 @@ const BATCHES_QUEUED_MAX: usize = 4;
 pub(super) type ReplySender = oneshot::Sender<Result<Response, Refusal>>;
 
 /// A reply counts as one of its namespace's calls for as long as it is in memory.
-pub(super) fn document(Head { status, headers }: Head, body: Bytes, slot: Slot) -> Response {
+pub(super) fn document(Head { status, headers }: Head, body: Bytes, mut slot: Slot) -> Response {
+    // It is paid for, so only the calls after it can be refused.
+    let _ = slot.hold_bytes(body.len());
     struct Counted(
         Bytes,
         #[expect(dead_code, reason = "it counts until it is dropped")] Slot,

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Refusal, RefusalKind};
 use crate::api::NamespaceLimits;
 
-/// Of the requests that a namespace has in memory at once.
+/// Of the requests and replies that a namespace has in memory at once.
 const NAMESPACE_BYTES_MAX: usize = 64 << 20;
 
 #[derive(Default)]
@@ -25,6 +25,8 @@ struct Load {
     recent_calls: f64,
     recent_tokens: f64,
     drained_at: Instant,
+    /// Held while one of its requests has a thread.
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// A namespace's call, until it is dropped.
@@ -91,12 +93,13 @@ impl Fairness {
             recent_calls: 0.0,
             recent_tokens: 0.0,
             drained_at: Instant::now(),
+            turn: Arc::default(),
         }))
     }
 }
 
 impl Slot {
-    /// Says how much of its request the call has in memory now. Less than before is never refused.
+    /// Says how much of its request or reply the call has in memory now. Less than before is never refused.
     pub fn hold_bytes(&mut self, bytes: usize) -> Result<(), Refusal> {
         let before = std::mem::replace(&mut self.bytes, bytes);
         let total = self.fairness.with(&self.namespace, |load| {
@@ -105,12 +108,24 @@ impl Slot {
         });
         if bytes > before && total > NAMESPACE_BYTES_MAX {
             return Err(RefusalKind::Throttled.because(format!(
-                "namespace {} has {} MiB of requests under way; try again",
+                "namespace {} has {} MiB of requests and replies under way; try again",
                 self.namespace,
                 NAMESPACE_BYTES_MAX >> 20
             )));
         }
         Ok(())
+    }
+
+    /// Runs long work beside the thread that serves everyone, one piece of the namespace's at a time.
+    pub async fn aside<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let _turn = self
+            .fairness
+            .with(&self.namespace, |load| load.turn.clone())
+            .lock_owned()
+            .await;
+        tokio::task::spawn_blocking(work)
+            .await
+            .expect("the work does not panic")
     }
 
     /// Says what the call uses of the rate of tokens: first by a guess, and then by its charge.

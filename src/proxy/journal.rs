@@ -1,8 +1,9 @@
 //! What the meter of one proxied call writes through.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::{Refusal, RefusalKind, delivery::ReplySender};
@@ -11,6 +12,9 @@ use crate::{
     metering::{Journal, Limits},
     store::{LoneCall, Settlement, Store, persist},
 };
+
+/// For the calls that hold a Budget's last room to end. Clients give up on a silent server after some minutes.
+const WAIT_MAX: Duration = Duration::from_secs(60);
 
 /// How a call ended, for the model's status.
 #[derive(Clone, Copy)]
@@ -31,6 +35,7 @@ pub(super) struct CallJournal {
     /// Until the call is sent, a caller that leaves ends it.
     reply: Option<ReplySender>,
     out_of_time: CancellationToken,
+    waits_until: Instant,
 }
 
 impl CallJournal {
@@ -51,6 +56,7 @@ impl CallJournal {
             verdict: Verdict::Rejected,
             reply: Some(reply),
             out_of_time,
+            waits_until: Instant::now() + WAIT_MAX,
         }
     }
 
@@ -118,8 +124,16 @@ impl Journal for CallJournal {
     }
 
     async fn interruption(&mut self) -> Refusal {
-        if let Some(reply) = &mut self.reply {
-            self.out_of_time.run_until_cancelled(reply.closed()).await;
+        if let Some(reply) = &mut self.reply
+            && timeout_at(
+                self.waits_until,
+                self.out_of_time.run_until_cancelled(reply.closed()),
+            )
+            .await
+            .is_err()
+        {
+            return RefusalKind::Throttled
+                .because("running calls hold all that is left of a Budget; try again");
         }
         RefusalKind::Unavailable.because("this pod of the shared model is stopping; try again")
     }

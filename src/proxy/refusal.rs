@@ -37,6 +37,8 @@ pub struct Refusal {
     pub kind: RefusalKind,
     pub message: String,
     wait: Duration,
+    /// Another try would end, and cost, the same.
+    is_final: bool,
 }
 
 impl RefusalKind {
@@ -45,6 +47,7 @@ impl RefusalKind {
             kind: self,
             message: message.into(),
             wait: Duration::from_secs(1),
+            is_final: self == Self::KeyRefused,
         }
     }
 
@@ -72,6 +75,10 @@ impl Refusal {
         }
     }
 
+    pub(super) fn final_if(self, is_final: bool) -> Self {
+        Self { is_final, ..self }
+    }
+
     /// In the shape of the model's provider.
     pub fn into_response(self, model: &ModelConfigSpec) -> Response {
         let (Head { status, mut headers }, body) =
@@ -80,14 +87,11 @@ impl Refusal {
             HeaderValue::try_from(format!("{:?}", self.kind))
                 .map(|kind| (axum::http::HeaderName::from_static(REFUSAL_HEADER), kind)),
         );
-        match self.kind {
-            RefusalKind::Throttled | RefusalKind::Unavailable => {
-                headers.insert(RETRY_AFTER, (self.wait.as_secs_f64().ceil() as u64).into());
-            }
-            RefusalKind::KeyRefused => {
-                _ = headers.insert("x-should-retry", HeaderValue::from_static("false"))
-            }
-            _ => {}
+        if matches!(self.kind, RefusalKind::Throttled | RefusalKind::Unavailable) {
+            headers.insert(RETRY_AFTER, (self.wait.as_secs_f64().ceil() as u64).into());
+        }
+        if self.is_final {
+            headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
         (status, headers, body).into_response()
     }

@@ -1,7 +1,7 @@
 //! Whose spend a call is, and which Budgets it is under.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -15,10 +15,11 @@ use crate::{
     metering::Limits,
 };
 
-/// Each name is a record, and each set of labels has rows in it. A tenant can make up both, so in one day only so
-/// many are told apart.
+/// Each name is a record, and each set of labels has rows in it. A tenant can make up both, so only so many are
+/// told apart in a month, and a record always has room.
 const NAMES_MAX: usize = 1000;
-const LABEL_SETS_MAX: usize = 8;
+const LABEL_SETS_MAX: usize = 32;
+const DAILY_LABEL_SETS_MAX: usize = 4;
 const OTHER_ACCOUNTS: &str = "others";
 
 /// Who calls, as far as that has been checked.
@@ -48,9 +49,9 @@ struct State {
     directory: Option<Arc<Directory>>,
     /// Set once it is stored.
     fingerprint: Option<String>,
-    day: Date,
-    /// The sets of labels that have spent on that day, by namespace and name.
-    seen: HashMap<String, HashMap<String, Vec<Labels>>>,
+    month: Date,
+    /// The sets of labels that have spent in that month, each with its last day, by namespace and name.
+    seen: HashMap<String, HashMap<String, BTreeMap<Labels, Date>>>,
 }
 
 impl Spenders {
@@ -181,7 +182,7 @@ enum Distinction {
 
 impl State {
     fn tell_apart(&mut self, namespace: &str, name: &str, labels: &Labels, today: Date) -> Distinction {
-        if std::mem::replace(&mut self.day, today) != today {
+        if std::mem::replace(&mut self.month, today.first_of_month()) != today.first_of_month() {
             self.seen.clear();
         }
         let names = self.seen.entry(namespace.into()).or_default();
@@ -189,23 +190,24 @@ impl State {
             return Distinction::None;
         }
         let sets = names.entry(name.into()).or_default();
-        if !sets.contains(labels) {
-            if sets.len() >= LABEL_SETS_MAX {
+        if sets.get(labels) != Some(&today) {
+            let is_full = sets.len() >= LABEL_SETS_MAX && !sets.contains_key(labels);
+            if is_full || sets.values().filter(|day| **day == today).count() >= DAILY_LABEL_SETS_MAX {
                 return Distinction::Name;
             }
-            sets.push(labels.clone());
+            sets.insert(labels.clone(), today);
         }
         Distinction::Whole
     }
 }
 
 #[test]
-fn a_namespaces_made_up_names_and_labels_are_bounded_for_a_day_and_cost_no_other() {
+fn a_namespaces_made_up_names_and_labels_are_bounded_and_cost_no_other() {
     let mut state = State::default();
     let today = jiff::civil::date(2027, 1, 6);
     let labels = |number: usize| Labels::from([("version".into(), number.to_string())]);
     for number in 0..NAMES_MAX {
-        let (name, labels) = (number.to_string(), labels(number % LABEL_SETS_MAX));
+        let (name, labels) = (number.to_string(), labels(number % DAILY_LABEL_SETS_MAX));
         assert_eq!(state.tell_apart("a", &name, &labels, today), Distinction::Whole);
         assert_eq!(state.tell_apart("a", "0", &labels, today), Distinction::Whole);
     }
@@ -215,8 +217,12 @@ fn a_namespaces_made_up_names_and_labels_are_bounded_for_a_day_and_cost_no_other
         state.tell_apart("b", "new", &labels(0), today),
         Distinction::Whole
     );
+    let days = (0..100).map(|number| (number, jiff::civil::date(2027, 1, 7 + number as i8 / 4)));
+    let told_apart =
+        days.filter(|(number, day)| state.tell_apart("a", "0", &labels(*number), *day) == Distinction::Whole);
+    assert_eq!(told_apart.count(), LABEL_SETS_MAX);
     assert_eq!(
-        state.tell_apart("a", "new", &labels(0), today.tomorrow().unwrap()),
+        state.tell_apart("a", "new", &labels(0), jiff::civil::date(2027, 2, 1)),
         Distinction::Whole
     );
 }

@@ -32,8 +32,7 @@ pub(super) async fn read(body: Body, slot: &mut Slot) -> Result<Vec<u8>, Refusal
             bytes.extend_from_slice(&chunk);
         }
         if bytes.len() >= SMALL_BYTES {
-            // A tree's objects weigh a third of a `Value`'s.
-            let structure = (json_weight(&bytes) - bytes.len()) / 3;
+            let structure = json_weight(&bytes) - bytes.len();
             check_room(bytes.len(), (COPIES - 1) * bytes.len() + structure)?;
         }
         Ok(bytes)

@@ -38,7 +38,7 @@ impl Config {
     /// If the model cannot be loaded, the previous one stays in use. The rest of the bundle always
     /// applies, so that `suspend`, `access`, budgets and tool lists never wait for a Secret.
     pub fn load(
-        bundle: Bundle,
+        mut bundle: Bundle,
         fingerprint: String,
         secrets: &Secrets,
         tokens_dir: Option<&Path>,
@@ -54,6 +54,17 @@ impl Config {
             Ok(model) => (Some(model), None),
             Err(problem) => (fallback(), Some(problem)),
         };
+        let has_kept_own_key = bundle.model.shared_model().is_some()
+            && model.as_ref().is_some_and(|it| it.spec.shared_model().is_none());
+        // The bundle leaves the Budgets to a proxy, which these calls do not pass.
+        match previous.filter(|_| has_kept_own_key) {
+            Some(old) => {
+                bundle.team_budgets = old.bundle.team_budgets.clone();
+                bundle.attribution = old.bundle.attribution.clone();
+            }
+            None if has_kept_own_key => model = None,
+            None => {}
+        }
         let tools = Arc::new(Toolbox::load(
             &bundle,
             secrets,

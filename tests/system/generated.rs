@@ -4,8 +4,8 @@ use std::fs;
 
 use cardinal::{
     api::{
-        Agent, Budget, ClusterBudget, ClusterUsageRecord, ModelConfig, PriceCorrection, ToolServer,
-        UsageRecord, definition,
+        Agent, Budget, ClusterBudget, ClusterModelConfig, ClusterUsageRecord, ModelConfig, PriceCorrection,
+        ToolServer, UsageRecord, definition,
     },
     compile::{AgentDefaults, json_schema},
 };
@@ -23,10 +23,11 @@ fn check(path: &str, content: &str) {
     );
 }
 
-fn definitions() -> [Value; 8] {
+fn definitions() -> [Value; 9] {
     [
         definition::<Agent>(),
         definition::<ModelConfig>(),
+        definition::<ClusterModelConfig>(),
         definition::<ToolServer>(),
         definition::<Budget>(),
         definition::<ClusterBudget>(),
@@ -75,6 +76,7 @@ fn the_editors_schemas_match_the_types() {
         ("agent", json_schema::<Agent>()),
         ("budget", json_schema::<Budget>()),
         ("clusterbudget", json_schema::<ClusterBudget>()),
+        ("clustermodelconfig", json_schema::<ClusterModelConfig>()),
         ("pricecorrection", json_schema::<PriceCorrection>()),
         ("modelconfig", json_schema::<ModelConfig>()),
         ("toolserver", json_schema::<ToolServer>()),
@@ -109,16 +111,23 @@ fn the_values_schema_takes_the_defaults_that_the_controller_does() {
 #[test]
 fn the_reference_matches_the_types_and_the_values() {
     let mut page = "# Reference\n\nMade by `make generate`. `kubectl explain` gives the same, and each kind's status too.\n".to_owned();
-    for crd in &definitions()[..6] {
-        let (kind, schema) = (
-            &crd["spec"]["names"]["kind"],
-            &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"],
-        );
-        page += &format!(
-            "\n## {}\n\n| Field of `spec` | Type | Meaning |\n|---|---|---|\n",
-            kind.as_str().unwrap()
-        );
-        add_fields(&mut page, &schema["properties"]["spec"], "");
+    let spec_of =
+        |crd: &Value| crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"].clone();
+    let definitions = definitions();
+    for crd in &definitions[..7] {
+        let (kind, mut spec) = (crd["spec"]["names"]["kind"].as_str().unwrap(), spec_of(crd));
+        page += &format!("\n## {kind}\n\n");
+        if kind == "ClusterModelConfig" {
+            page += "It has every field of a ModelConfig, and these.\n\n";
+            let inherited = spec_of(&definitions[1]);
+            let fields = spec["properties"].as_object_mut().unwrap();
+            fields.retain(|name, _| inherited["properties"].get(name).is_none());
+            for as_an_agents in ["deployment", "storage"] {
+                fields[as_an_agents]["properties"].take();
+            }
+        }
+        page += "| Field of `spec` | Type | Meaning |\n|---|---|---|\n";
+        add_fields(&mut page, &spec, "");
     }
     page += "\n## Chart values\n\n| Value | Default | Meaning |\n|---|---|---|\n";
     let (mut section, mut comment) = ("", Vec::new());

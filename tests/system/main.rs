@@ -18,6 +18,7 @@ mod protocol;
 mod providers;
 mod push;
 mod reload;
+mod sharing;
 mod storage;
 mod support;
 mod tokens;

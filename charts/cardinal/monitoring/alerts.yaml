@@ -51,6 +51,19 @@ groups:
           summary: >-
             The volume of Agent {{ $labels.agent_namespace }}/{{ $labels.agent }} is over 80% full, and has not
             grown. Its StorageLow condition names the remedy.
+      - alert: CardinalSharedModelNotReady
+        expr: max by (shared_model) (cardinal_shared_model_ready) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: ClusterModelConfig {{ $labels.shared_model }} is not Ready. Its condition says why.
+      - alert: CardinalSharedModelDegraded
+        expr: max by (shared_model) (cardinal_shared_model_degraded) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Recent calls of ClusterModelConfig {{ $labels.shared_model }} mostly fail. Its Degraded condition says why.
       - alert: CardinalHasNoLeader
         expr: absent(cardinal_controller_leader == 1)
         for: 5m

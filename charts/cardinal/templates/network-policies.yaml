@@ -1,6 +1,8 @@
 {{- if .Values.networkPolicies.enabled }}
 {{- $values := .Values.networkPolicies }}
 {{- $anyAgent := dict "namespaceSelector" dict "podSelector" (dict "matchExpressions" (list (dict "key" "cardinal.dev/agent" "operator" "Exists"))) }}
+{{- /* DNS, also as OpenShift has it, the API server, and whatever is served over HTTPS. */}}
+{{- $everywhere := "ports: [{port: 53, protocol: UDP}, {port: 53}, {port: 5353, protocol: UDP}, {port: 5353}, {port: 443}, {port: 6443}]" }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -17,9 +19,37 @@ spec:
     {{- else }} []
     {{- end }}
   egress:
-    # DNS, also as OpenShift has it, and the API server.
-    - ports: [{port: 53, protocol: UDP}, {port: 53}, {port: 5353, protocol: UDP}, {port: 5353}, {port: 443}, {port: 6443}]
+    - {{ $everywhere }}
     - {to: [{{ toJson $anyAgent }}], ports: [{port: 8080}, {port: 8081}]}
+{{- if not .Values.scope.namespaced }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "cardinal.name" . }}-shared-models
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "cardinal.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchExpressions: [{key: cardinal.dev/shared-model, operator: Exists}]
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "cardinal.selector" . | nindent 14 }}
+        {{- range $values.monitoring }}
+        - {{ toJson . }}
+        {{- end }}
+      ports: [{port: 8080}, {port: 8081}]
+    # Each model's namespaceSelector decides who may call it.
+    - {from: [{namespaceSelector: {}}], ports: [{port: 8080}]}
+  egress:
+    - {{ $everywhere }}
+    - to: [{podSelector: {}}]
+    {{- range $values.egress }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}
 {{- range $values.namespaces }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -49,8 +79,7 @@ spec:
         {{- end }}
       ports: [{port: 8080}]
   egress:
-    # DNS, the API server, and whatever is served over HTTPS.
-    - ports: [{port: 53, protocol: UDP}, {port: 53}, {port: 5353, protocol: UDP}, {port: 5353}, {port: 443}, {port: 6443}]
+    - {{ $everywhere }}
     - to: [{podSelector: {}}]
     - {to: [{{ toJson $anyAgent }}], ports: [{port: 8080}]}
     {{- range $values.egress }}

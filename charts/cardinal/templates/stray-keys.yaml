@@ -13,7 +13,7 @@ spec:
       - apiGroups: [cardinal.dev]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE]
-        resources: [agents, budgets, clusterbudgets, modelconfigs, pricecorrections, toolservers]
+        resources: [agents, budgets, clusterbudgets, clustermodelconfigs, modelconfigs, pricecorrections, toolservers]
   variables:
     - name: applied
       expression: object.metadata.?annotations[?'kubectl.kubernetes.io/last-applied-configuration'].orValue('')

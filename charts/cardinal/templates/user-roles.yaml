@@ -11,7 +11,7 @@ rules:
     verbs: [get, list, watch]
   # Only a ClusterRoleBinding grants these.
   - apiGroups: [cardinal.dev]
-    resources: [clusterbudgets, clusterusagerecords, pricecorrections]
+    resources: [clusterbudgets, clustermodelconfigs, clusterusagerecords, pricecorrections]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     accounting::{Attribution, DailySpend, Spend, utc_day},
-    api::{Agent, ReadyReason},
+    api::{Agent, ReadyReason, timestamp},
     compile::{MANAGER, ObjectKind},
     controller::{
         budget,
@@ -76,6 +76,8 @@ impl Finalizer {
         {
             return Ok(());
         }
+        // A shared model's rows are the only bill for its calls, and go with its pods.
+        let has_backlog = agent.stands_in_for().is_some() && observed.scraped().has_backlog;
         let mut is_orphaned = false;
         for deployment in context
             .watches
@@ -86,7 +88,7 @@ impl Finalizer {
                 .owner_references()
                 .iter()
                 .all(|owner| Some(&owner.uid) != agent.metadata.uid.as_ref());
-            if !is_orphaned {
+            if !is_orphaned && (is_overdue || !has_backlog) {
                 Objects::of(&context.client, &key.namespace, ObjectKind::Deployment)
                     .delete(&deployment)
                     .await?;
@@ -124,7 +126,7 @@ impl Finalizer {
                 let had_none_to_read = agent.replicas() == 0 || agent.stores().is_empty();
                 self.was_whole || (!observed.has_pods() && findings.stale_since.is_none() && had_none_to_read)
             }
-            Some(statement) => statement.working_tasks == 0 && has_last_word,
+            Some(statement) => statement.working_tasks == 0 && has_last_word && !has_backlog,
         };
         self.was_whole = is_whole;
         if may_go && !is_orphaned {
@@ -136,7 +138,7 @@ impl Finalizer {
         if is_whole {
             findings.stale_since = None;
         } else if may_go && findings.stale_since.is_none() {
-            findings.stale_since = agent.metadata.deletion_timestamp.as_ref().map(|time| time.0);
+            findings.stale_since = agent.metadata.deletion_timestamp.as_ref().map(timestamp);
         }
         let is_stored = publisher
             .publish(context, agent, observed, &findings, requeue)
@@ -163,7 +165,7 @@ async fn charge_open_share(
         .metadata
         .deletion_timestamp
         .as_ref()
-        .map_or(Timestamp::now(), |time| time.0);
+        .map_or(Timestamp::now(), timestamp);
     let row = DailySpend {
         day: utc_day(deleted_at),
         model: UNREAD.into(),

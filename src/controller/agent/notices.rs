@@ -63,12 +63,12 @@ pub(super) async fn send_directory(
         if let (Some(report), Some(address)) = (observed.report(pod), pod.address)
             && !report.is_final
             && report.directory.as_ref() != Some(&wanted.fingerprint)
-            && context
+            && let Err(error) = context
                 .scraper
                 .direct(&Key::of(agent), address, &wanted.directory)
                 .await
-                .is_err()
         {
+            tracing::warn!(shared_model = agent.stands_in_for(), %error, "cannot tell a pod who may call it");
             requeue.within(RETRY_INTERVAL);
         }
     }

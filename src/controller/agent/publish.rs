@@ -18,7 +18,7 @@ use super::{
     volume,
 };
 use crate::{
-    api::{API_VERSION, Agent, AgentStatus, ClusterModelConfig, ReadyReason},
+    api::{API_VERSION, Agent, AgentStatus, ClusterModelConfig, ReadyReason, timestamp},
     compile::MANAGER,
     controller::{
         USAGE_WRITE_INTERVAL,
@@ -146,7 +146,11 @@ async fn record(
 ) -> bool {
     let key = Key::of(agent);
     let update = Update {
-        entries: &scraped.unrecorded,
+        entries: if agent.has_shared_models_only() {
+            &[]
+        } else {
+            &scraped.unrecorded
+        },
         open_stores: scraped.open_stores.as_deref(),
         was_stale: old.stale_since,
         is_stale: new.stale_since,
@@ -287,7 +291,7 @@ pub(super) async fn unreadable(client: &Client, agent: &GuardedAgent, error: &st
     let since = meta
         .creation_timestamp
         .as_ref()
-        .map_or(Timestamp::UNIX_EPOCH, |time| time.0);
+        .map_or(Timestamp::UNIX_EPOCH, timestamp);
     let conditions = Conditions::new(&health, &[], meta.generation, since).into_list();
     let patch =
         Patch::Merge(json!({"status": {"observedGeneration": meta.generation, "conditions": conditions}}));

@@ -93,6 +93,7 @@ pub(super) fn build(
                 .to_string(),
         ),
         image: findings.image.clone(),
+        shared_models_only: agent.has_shared_models_only(),
         stale_since: findings.stale_since,
         incomplete_since,
         observed_generation: generation,
@@ -193,6 +194,7 @@ pub(super) fn when_to_write(
         .iter()
         .filter(is_steady)
         .eq(new.conditions.iter().filter(is_steady))
+        && old.shared_models_only == new.shared_models_only
         && old.url == new.url
         && old.image == new.image
         && old.replicas == new.replicas

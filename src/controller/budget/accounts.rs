@@ -222,7 +222,7 @@ fn enter(status: &mut BudgetStatus, observation: &StoreObservation, today: Date)
 
 fn has_room(accounts: &[Account], agent: &str) -> bool {
     // Teams' churn must not shut the platform's own models out.
-    if agent.rsplit('/').next().and_then(stands_in_for).is_some() {
+    if is_shared_models(agent) {
         return true;
     }
     let namespace = namespace_of(agent);
@@ -263,9 +263,14 @@ fn ration(accounts: &[Account], shareholders: &mut [Shareholder], cap: Amount) {
     }
 }
 
-/// Only a ClusterBudget's accounts, and a shared model's, name one.
+pub(super) fn is_shared_models(account_name: &str) -> bool {
+    account_name.rsplit('/').next().and_then(stands_in_for).is_some()
+}
+
+/// The team's. Only a ClusterBudget's accounts name one.
 fn namespace_of(account_name: &str) -> Option<&str> {
-    account_name.split_once('/').map(|(namespace, _)| namespace)
+    let (namespace, _) = account_name.split_once('/')?;
+    (!is_shared_models(account_name)).then_some(namespace)
 }
 
 /// Drops the accounts of stores that are out of sight and have nothing more to say this month.

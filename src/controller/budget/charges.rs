@@ -2,9 +2,10 @@
 
 use jiff::civil::Date;
 
+use super::accounts::is_shared_models;
 use crate::{
     accounting::{Amount, Charge, Currency, PeriodCharge, PeriodCharges, Spend},
-    api::{AnyBudget, BudgetStatus, ClusterUsageRecordSpec},
+    api::{AnyBudget, BudgetStatus, ClusterUsageRecordSpec, SHARED_PREFIX},
     controller::usage::{Repriced, uncharged_rows},
 };
 
@@ -24,30 +25,55 @@ pub(super) fn carried(
     carried
 }
 
-/// Enters what a correction changes of a row that the Budget counts.
-pub(super) fn correct(status: &mut BudgetStatus, budget: &dyn AnyBudget, repriced: &Repriced, today: Date) {
+/// Enters what corrections change of the rows that the Budget counts.
+pub(super) fn correct(status: &mut BudgetStatus, budget: &dyn AnyBudget, rows: &[Repriced], today: Date) {
+    (status.debited, status.credited) = Default::default();
+    let mut claimed = PeriodCharges::default();
+    for repriced in rows {
+        let Some((before, after)) = costs(budget, repriced) else {
+            continue;
+        };
+        let difference = |cost| on_day(budget, Charge { tokens: 0, cost }, repriced.row.day, today);
+        status.debited.add(&difference(after.minus(before)));
+        let is_a_pods_word =
+            repriced.attribution.is_charged_to(budget.id()) && !repriced.row.store.starts_with(SHARED_PREFIX);
+        if is_a_pods_word {
+            &mut claimed
+        } else {
+            &mut status.credited
+        }
+        .add(&difference(before.minus(after)));
+    }
+    // A team's pod can make up a row. Giving back more than such pods were charged would lift the cap on shared models.
+    let mut charged = status.retired;
+    status
+        .accounts
+        .iter()
+        .filter(|account| !is_shared_models(&account.agent))
+        .for_each(|account| charged.add(&account.charged));
+    status.credited.add(&claimed.beyond(&claimed.beyond(&charged)));
+}
+
+/// What the Budget counts of a row without its correction, and with it.
+fn costs(budget: &dyn AnyBudget, repriced: &Repriced) -> Option<(Amount, Amount)> {
     let row = &repriced.row;
     if !repriced.attribution.is_charged_to(budget.id()) && !budget.selects(repriced.spender()) {
-        return;
+        return None;
     }
     // The platform's word replaces the chart's price, but no estimate. Amounts are never converted.
-    let Some(correction) = row
+    let correction = row
         .correction
         .as_ref()
-        .filter(|it| it.cost.currency == budget.limits().currency)
-    else {
-        return;
-    };
+        .filter(|it| it.cost.currency == budget.limits().currency)?;
     let estimates = if row.spend.unreported_calls > 0 {
         row.spend.surcharge.cost
     } else {
         Amount::default()
     };
-    let before = charge(budget, &row.spend).cost;
-    let after = correction.cost.amount.plus(estimates);
-    let difference = |cost| on_day(budget, Charge { tokens: 0, cost }, row.day, today);
-    status.debited.add(&difference(after.minus(before)));
-    status.credited.add(&difference(before.minus(after)));
+    Some((
+        charge(budget, &row.spend).cost,
+        correction.cost.amount.plus(estimates),
+    ))
 }
 
 fn charge(budget: &dyn AnyBudget, spend: &Spend) -> Charge {

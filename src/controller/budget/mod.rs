@@ -268,15 +268,14 @@ async fn carry(
 }
 
 fn follow_corrections(context: &Context, budget: &dyn AnyBudget, status: &mut BudgetStatus, today: Date) {
-    status.debited = Default::default();
-    status.credited = Default::default();
-    let namespace = budget.metadata().namespace.as_deref();
+    let (namespace, mut rows) = (budget.metadata().namespace.as_deref(), Vec::new());
     context
         .records
         .repricings()
         .each_of(namespace, &month_of(today), |repriced| {
-            charges::correct(status, budget, repriced, today)
+            rows.push(repriced.clone())
         });
+    charges::correct(status, budget, &rows, today);
 }
 
 /// Only for Agents that exist, as their notes go with them.

@@ -107,14 +107,9 @@ impl Survey<'_> {
         if agent.model_names().any(|name| !name.starts_with(SHARED_PREFIX)) {
             return true;
         }
-        // While a reference is broken, an agent keeps the model that it had.
+        // An agent keeps the model that it had while a reference is broken, or until its pod is replaced.
         let pod_reports = self.context.scraper.pod_reports(&Key::of(agent));
-        pod_reports.values().any(|it| !it.report.budgets.is_empty())
-            && self
-                .context
-                .watches
-                .bundle(agent)
-                .is_some_and(|(bundle, _)| !bundle.team_budgets.is_empty())
+        !agent.has_shared_models_only() && pod_reports.values().any(|it| !it.report.budgets.is_empty())
     }
 
     fn check_prices(&mut self, agent: &Agent, name: &str) {

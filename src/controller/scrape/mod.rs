@@ -62,6 +62,8 @@ pub(super) struct Scraped {
     pub unrecorded: Vec<Entry>,
     /// Whether a stream has more to bring: rows that were left out, or a stopped pod's last report.
     pub is_awaiting_rows: bool,
+    /// Whether rows are known to exist that have not been taken.
+    pub has_backlog: bool,
     /// The stores of the pods that exist, or `None` while some pod's store is unknown.
     pub open_stores: Option<Vec<String>>,
     /// The same, but of the stores that can still be heard from.
@@ -215,6 +217,7 @@ fn gather(scrapes: &HashMap<String, Scrape>, pods: &[Arc<PodFacts>]) -> Scraped 
         let Some(statement) = state.statement() else {
             continue;
         };
+        scraped.has_backlog |= state.has_dropped_rows() || statement.has_more_daily;
         let row = StoreTotals {
             opened_at: Some(statement.opening.at),
             id: statement.store_id.clone(),

@@ -9,13 +9,16 @@ use kube::ResourceExt;
 
 use crate::{
     accounting::Sku,
-    api::{Agent, ClusterModelConfig, Labels, Spender},
+    api::{Agent, ClusterModelConfig, Labels, Spender, timestamp},
     bundle::{Directory, Tenant, TenantAgent},
     controller::{lock, watch::Watches},
 };
 
 /// An Agent's labels are in each of its rows, which must not fill its record.
 const LABEL_BYTES_MAX: usize = 1024;
+
+/// Some thousand Agents of one namespace. The others spend as plain workloads, so that no team makes it too large to send.
+const NAMESPACE_BYTES_MAX: usize = 256 << 10;
 
 pub struct Compiled {
     pub directory: Directory,
@@ -81,17 +84,23 @@ fn compile(watches: &Watches, model: &ClusterModelConfig) -> Directory {
         let mut tenant = Tenant {
             created_at: namespace
                 .creation_timestamp()
-                .map(|time| time.0)
+                .as_ref()
+                .map(timestamp)
                 .unwrap_or_default(),
             budgets: budgets_over(&Labels::new()),
             agents: BTreeMap::new(),
         };
+        let mut bytes = 0;
         for (name, agent) in by_namespace.remove(name.as_str()).unwrap_or_default() {
             let entry = TenantAgent {
                 name,
                 labels: billed_labels(agent),
                 budgets: budgets_over(agent.labels()),
             };
+            bytes += serde_json::to_vec(&entry).map_or(0, |json| json.len());
+            if bytes > NAMESPACE_BYTES_MAX {
+                break;
+            }
             tenant
                 .agents
                 .entry(agent.service_account_name())

@@ -120,11 +120,17 @@ impl Records {
             .buffer_unordered(RECORDS_AT_ONCE)
             .collect()
             .await;
+        // One team's record that can take no more must not hold up the bill of all the others.
+        let (unfit, outcomes): (Vec<_>, Vec<_>) = outcomes
+            .into_iter()
+            .partition(|outcome| outcome.as_ref().is_err_and(is_too_large));
+        let lost_since = update.lost_since.or((!unfit.is_empty()).then(Timestamp::now));
         let own = self
             .write_one(
                 agent,
                 Update {
                     entries: &[],
+                    lost_since,
                     ..update
                 },
             )
@@ -280,6 +286,11 @@ pub fn uncharged_rows<'a>(
         };
         (budget.selects(spender) && !attribution.is_charged_to(budget.id())).then_some(row)
     })
+}
+
+/// etcd's own refusal comes as an internal error.
+fn is_too_large(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if status.code == 413 || status.message.contains("too large"))
 }
 
 /// The first day of the month that is this many before the current one.

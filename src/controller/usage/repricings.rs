@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, sync::Mutex};
 
 use crate::{
     accounting::{Attribution, CorrectedSpend, utc_day},
-    api::{Agent, Labels, RETIRED, SHARED_PREFIX, Spender, StoreTotals, UsageRecordSpec, UsageRow},
+    api::{
+        Agent, Labels, RETIRED, SHARED_PREFIX, Spender, StoreTotals, UsageRecordSpec, UsageRow, timestamp,
+    },
     controller::{key::Key, lock},
 };
 
@@ -33,7 +35,7 @@ impl Repriced {
             .metadata
             .creation_timestamp
             .as_ref()
-            .is_none_or(|created| row.day >= utc_day(created.0));
+            .is_none_or(|created| row.day >= utc_day(timestamp(created)));
         let is_counted = match row.store.strip_prefix(SHARED_PREFIX) {
             Some(store) if agent.stands_in_for().is_some() => has(store),
             Some(_) => is_in_its_life,

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 
 use crate::bundle::{CONTROL_PORT, CONTROL_PORT_ANNOTATION, PORT};
 use crate::{
-    api::ReadyReason,
+    api::{ReadyReason, timestamp},
     controller::{conditions::Health, excerpt},
 };
 
@@ -71,7 +71,7 @@ impl PodFacts {
             is_leaving: pod.metadata.deletion_timestamp.is_some() || has_ended,
             has_ephemeral_store: data.is_some_and(|volume| volume.empty_dir.is_some()),
             has_claim: data.is_some_and(|volume| volume.persistent_volume_claim.is_some()),
-            created_at: pod.metadata.creation_timestamp.map(|time| time.0),
+            created_at: pod.metadata.creation_timestamp.as_ref().map(timestamp),
             trouble: trouble(&name, &status),
             name,
         }

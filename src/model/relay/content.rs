@@ -1,6 +1,12 @@
 //! Looks through a request for what costs more than its bytes: files and tools. It refuses what has no bound.
 
-use super::{Result, endpoint::Format, out_of_sight, stored, tree::Node, vocabulary};
+use super::{
+    Result,
+    endpoint::{Endpoint, Format},
+    out_of_sight, stored,
+    tree::Node,
+    vocabulary,
+};
 use crate::{
     api::ModelConfigSpec,
     conversation::{FileTokens, bound_file},
@@ -11,6 +17,8 @@ use crate::{
 const DEFINED_TOOL_TOKENS: u64 = 5000;
 /// Looking into one may take tens of milliseconds. The others count as a full window.
 const DOCUMENTS_MEASURED_MAX: usize = 4;
+/// Some milliseconds of parsing at worst.
+const GLANCE_BYTES_MAX: usize = 1 << 20;
 /// The caller runs these.
 const DEFINED_TOOLS: [&str; 6] = [
     "bash_",
@@ -23,30 +31,48 @@ const DEFINED_TOOLS: [&str; 6] = [
 const IMAGE: &str = "image/";
 const PDF: &str = "application/pdf";
 
-#[derive(Default)]
-pub(super) struct Content {
-    /// The most that the files are billed as.
-    pub file_tokens: u64,
+#[derive(Clone, Copy, Default)]
+pub struct Content {
+    /// The most that the files are billed as, and those of them that the provider fetches.
+    pub(super) file_tokens: u64,
+    pub(super) fetched_tokens: u64,
     /// What they take of the request.
-    pub file_bytes: usize,
-    pub has_tools: bool,
-    pub defined_tool_tokens: u64,
+    pub(super) file_bytes: usize,
+    pub(super) has_tools: bool,
+    pub(super) defined_tool_tokens: u64,
+    documents: usize,
 }
 
-pub(super) fn inspect(spec: &ModelConfigSpec, format: Format, request: &Node) -> Result<Content> {
+impl Content {
+    /// It may take long.
+    pub fn of(spec: &ModelConfigSpec, endpoint: &Endpoint, json: &str) -> Result<Self> {
+        inspect(spec, endpoint.format, json, DOCUMENTS_MEASURED_MAX)
+    }
+
+    /// `None` if the request is large, or has a document to look into.
+    pub fn at_a_glance(spec: &ModelConfigSpec, endpoint: &Endpoint, json: &str) -> Result<Option<Self>> {
+        let content = (json.len() <= GLANCE_BYTES_MAX).then(|| inspect(spec, endpoint.format, json, 0));
+        Ok(content.transpose()?.filter(|content| content.documents == 0))
+    }
+}
+
+fn inspect(spec: &ModelConfigSpec, format: Format, json: &str, documents_measured: usize) -> Result<Content> {
+    let (request, costs) = (Node::parse(json)?, file_tokens(spec));
     let mut inspector = Inspector {
         spec,
         format,
-        costs: file_tokens(spec),
-        documents: 0,
+        costs,
+        documents_measured,
         content: Content::default(),
     };
-    inspector.visit(request)?;
+    inspector.visit(&request)?;
     if format == Format::Responses {
         request.get("input").items().iter().try_for_each(check_item)?;
     }
-    inspector.content.file_tokens = inspector.content.file_tokens.min(inspector.costs.window);
-    Ok(inspector.content)
+    let mut content = inspector.content;
+    content.file_tokens = content.file_tokens.min(costs.window);
+    content.fetched_tokens = content.fetched_tokens.min(costs.window);
+    Ok(content)
 }
 
 fn check_item(item: &Node) -> Result<()> {
@@ -63,7 +89,7 @@ struct Inspector<'a> {
     spec: &'a ModelConfigSpec,
     format: Format,
     costs: FileTokens,
-    documents: usize,
+    documents_measured: usize,
     content: Content,
 }
 
@@ -172,6 +198,9 @@ impl Inspector<'_> {
                 if let Some(data) = value.get("source").get("bytes").text() {
                     let media_type = match name {
                         "image" => IMAGE,
+                        "document" if matches!(text("format"), Some("txt" | "md" | "csv" | "html")) => {
+                            "text/"
+                        }
                         "document" => PDF,
                         _ => "",
                     };
@@ -205,6 +234,7 @@ impl Inspector<'_> {
         if !is_public {
             return stored("a file that is neither in the request nor at a public URL");
         }
+        self.content.fetched_tokens += bound_file(media_type, None, self.costs);
         self.add(media_type, None);
         Ok(())
     }
@@ -215,8 +245,8 @@ impl Inspector<'_> {
             return;
         }
         self.content.file_bytes += base64.map_or(0, str::len);
-        self.documents += usize::from(media_type == PDF);
-        let may_look = media_type != PDF || self.documents <= DOCUMENTS_MEASURED_MAX;
+        self.content.documents += usize::from(media_type == PDF);
+        let may_look = media_type != PDF || self.content.documents <= self.documents_measured;
         if self.content.file_tokens < self.costs.window {
             self.content.file_tokens += bound_file(media_type, base64.filter(|_| may_look), self.costs);
         }

@@ -22,7 +22,7 @@ use crate::{
     memory::SMALL_BYTES,
     model::{
         Decoder, Failure, Model, Origin, Reply,
-        attempt::{ERROR_BYTES_MAX, EVENT_BYTES_MAX, tag},
+        attempt::{ERROR_BYTES_MAX, tag},
         hang_up::{self, Generation},
         surrogates::Surrogates,
     },
@@ -30,6 +30,8 @@ use crate::{
 
 /// A batch of embeddings may come near it.
 const DOCUMENT_BYTES_MAX: usize = 64 << 20;
+/// The last event of Responses repeats the instructions, the tools and all the output beside the usage.
+const FRAME_BYTES_MAX: usize = 16 << 20;
 /// Only its usage is parsed.
 const SKIMMED: Weigh = Weigh {
     from_bytes: SMALL_BYTES,
@@ -162,7 +164,7 @@ impl Exchange {
             .map_err(|_| Failure::permanent("the model's baseUrl is not valid"))?;
         let mut post = reqwest::Request::new(Method::POST, url);
         *post.body_mut() = Some(body.into());
-        *post.headers_mut() = listed(headers, &REQUEST_HEADERS);
+        *post.headers_mut() = callers_headers(headers);
         if model.spec.tag_requests {
             tag(&mut post, origin);
         }
@@ -193,7 +195,7 @@ impl Exchange {
             return Ok(Answer::Refusal(
                 head,
                 model.credentials.redact_error(body).into(),
-                failure,
+                failure.fit_to_show(&model.credentials),
             ));
         }
         let media_type = head
@@ -208,7 +210,7 @@ impl Exchange {
                 response,
                 self.endpoint.framing,
                 model.spec.idle_timeout.0,
-                EVENT_BYTES_MAX,
+                FRAME_BYTES_MAX,
             );
             self.stream = Some((frames, decoder));
             return Ok(Answer::Stream(head));
@@ -253,6 +255,10 @@ impl Exchange {
         }
         frame.into()
     }
+}
+
+pub(super) fn callers_headers(headers: &HeaderMap) -> HeaderMap {
+    listed(headers, &REQUEST_HEADERS)
 }
 
 fn listed(headers: &HeaderMap, names: &[&str]) -> HeaderMap {

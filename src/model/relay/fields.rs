@@ -11,7 +11,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use super::{Result, Unmeterable, fold, twice};
 
 /// Far more than any API has.
-const FIELDS_MAX: usize = 256;
+pub(super) const FIELDS_MAX: usize = 256;
 
 /// By their folded names, each with its name as written.
 #[derive(Clone, Default)]

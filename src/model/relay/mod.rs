@@ -14,6 +14,7 @@ mod tree;
 mod vocabulary;
 
 pub use self::{
+    content::Content,
     endpoint::{Endpoint, Purpose},
     errors::error_reply,
     exchange::{Answer, Exchange, Head},

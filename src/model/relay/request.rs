@@ -1,14 +1,15 @@
 //! A caller's request: how large it can be billed as, and what is sent in its place.
 
+use reqwest::header::HeaderMap;
 use serde_json::{json, value::RawValue};
 
 use super::{
-    Result, Unmeterable, content,
+    Result, Unmeterable,
+    content::Content,
     endpoint::{Endpoint, Format, Purpose},
+    exchange::callers_headers,
     fields::Fields,
-    fold,
-    tree::Node,
-    vocabulary,
+    fold, out_of_sight, vocabulary,
 };
 use crate::{
     api::{ModelConfigSpec, Provider, ShortString},
@@ -30,7 +31,7 @@ pub struct CallerRequest<'a> {
     /// With the configured model.
     fields: Fields<'a>,
     input_tokens: u64,
-    has_files: bool,
+    content: Content,
     /// For each choice.
     asked_tokens: Option<u64>,
     choices: u64,
@@ -44,9 +45,9 @@ impl<'a> CallerRequest<'a> {
         spec: &'a ModelConfigSpec,
         allowed: &[ShortString],
         endpoint: Endpoint,
-        body: &'a [u8],
+        json: &'a str,
+        content: Content,
     ) -> Result<Self> {
-        let json = str::from_utf8(body).map_err(|_| Unmeterable("the request is not UTF-8".into()))?;
         let Endpoint { format, purpose, .. } = endpoint;
         let mut fields = Fields::parse(json)?;
         check_names(&mut fields, vocabulary::top_level(format, purpose), allowed)?;
@@ -55,7 +56,6 @@ impl<'a> CallerRequest<'a> {
             check_names(&mut own.object("inferenceConfig")?, "topk", &[])?;
             check_names(&mut own, vocabulary::MODEL_FIELDS, allowed)?;
         }
-        let content = content::inspect(spec, format, &Node::parse(json)?)?;
 
         let mut input_tokens = json.len().saturating_sub(content.file_bytes) as u64 + content.file_tokens;
         if purpose == Purpose::Generate {
@@ -63,6 +63,13 @@ impl<'a> CallerRequest<'a> {
             input_tokens += u64::from(content.has_tools) * endpoint.adapter().tool_prompt_tokens();
         }
         let stream = fields.get("stream", "true or false")?;
+        if format == Format::Responses
+            && stream == Some(true)
+            && fields.raw("top_logprobs").is_some_and(|it| it != "0")
+        {
+            // They are all repeated in the event that has the usage, which would be too large to read.
+            return out_of_sight("\"top_logprobs\" in a stream of Responses");
+        }
         let asks_for_usage = fields.object("stream_options")?.raw("include_usage") == Some("true");
         let (asked_tokens, choices) = asked_output(&fields, format)?;
         put_model(&mut fields, spec, &endpoint)?;
@@ -72,7 +79,7 @@ impl<'a> CallerRequest<'a> {
             endpoint,
             fields,
             input_tokens,
-            has_files: content.file_tokens > 0,
+            content,
             asked_tokens,
             choices,
             asks_for_usage,
@@ -89,7 +96,7 @@ impl<'a> CallerRequest<'a> {
     }
 
     pub fn has_files(&self) -> bool {
-        self.has_files
+        self.content.file_tokens > 0
     }
 
     /// How many answers it asks for.
@@ -115,6 +122,10 @@ impl<'a> CallerRequest<'a> {
         }
         if self.endpoint.purpose == Purpose::Generate {
             self.put_limit(&mut fields, max_tokens, dialect)?;
+            // In a spelling that the provider is sure to read.
+            if self.endpoint.streams.is_none() && fields.raw("stream").is_some() {
+                fields.set("stream", self.streams);
+            }
             if self.endpoint.format == Format::Responses || fields.raw("store").is_some() {
                 fields.set("store", false);
             }
@@ -122,21 +133,19 @@ impl<'a> CallerRequest<'a> {
         Ok(fields.to_json())
     }
 
-    /// Whether a refusal may be of our own wording, so that the request must be kept until the reply begins.
-    pub fn may_be_reworded(&self) -> bool {
-        self.endpoint.format == Format::Chat && self.endpoint.purpose == Purpose::Generate
-    }
-
     /// Another wording, if the provider refused a field that the caller did not write. It is not remembered, or one
     /// team's request could change every team's.
     pub fn reworded(&self, failure: &Failure, tried: Dialect) -> Option<Dialect> {
-        let quirks = [Quirk::OtherLimitName, Quirk::NoStreamOptions];
-        let applies = |quirk| self.may_be_reworded() && quirks.contains(&quirk);
+        let is_ours = |quirk| {
+            quirk == Quirk::OtherLimitName || (quirk == Quirk::NoStreamOptions && !self.spec.is_openai())
+        };
+        let is_chat = self.endpoint.format == Format::Chat && self.endpoint.purpose == Purpose::Generate;
+        let applies = |quirk| is_chat && is_ours(quirk);
         dialect::signed(failure, tried, applies).map(|quirk| tried.with(quirk))
     }
 
     /// The provider's own count of the input, if it gives one.
-    pub async fn count(&self, model: &Model) -> Option<u64> {
+    pub async fn count(&self, model: &Model, headers: &HeaderMap) -> Option<u64> {
         let Endpoint { format, url, .. } = self.endpoint.counting(self.spec)?;
         let names = match format {
             Format::Converse => vocabulary::CONVERSE_INPUT,
@@ -158,8 +167,14 @@ impl<'a> CallerRequest<'a> {
                 body = fields;
             }
         }
-        let counted = ask_for_count(model, &url, body.to_json()).await?;
-        Some(counted + uncounted_bytes as u64)
+        let counted = ask_for_count(model, &url, callers_headers(headers), body.to_json()).await?;
+        // A URL may give something else the next time, and a tokenizer knows nothing of files.
+        let files = if format == Format::Chat {
+            self.content.file_tokens
+        } else {
+            self.content.fetched_tokens
+        };
+        Some(counted + uncounted_bytes as u64 + files)
     }
 
     pub fn can_be_counted(&self) -> bool {
@@ -188,9 +203,13 @@ impl<'a> CallerRequest<'a> {
                 }
                 fields.set(openai_chat::limit_name(self.spec, dialect), limit);
                 if self.streams && !dialect.has(Quirk::NoStreamOptions) {
-                    let mut options = self.fields.object("stream_options")?;
-                    options.keep(|name| name == "includeobfuscation");
-                    options.set("include_usage", true);
+                    // Nothing of the caller's may get the options refused, and so left out.
+                    let mut options = json!({"include_usage": true});
+                    if self.spec.is_openai()
+                        && self.fields.object("stream_options")?.raw("include_obfuscation") == Some("false")
+                    {
+                        options["include_obfuscation"] = false.into();
+                    }
                     fields.set("stream_options", options);
                 }
             }
@@ -222,7 +241,7 @@ fn check_names(fields: &mut Fields, known: &str, allowed: &[ShortString]) -> Res
             .any(|it| fold(it).is_ok_and(|folded| folded == name))
     };
     for (folded, name, value) in fields.keep(|name| vocabulary::has(known, name) || is_allowed(name)) {
-        if !["null", "false", "[]", "{}"].contains(&value.get()) {
+        if !["null", "false", "[]", "{}", "\"\""].contains(&value.get()) {
             return vocabulary::refuse(&name, &folded);
         }
     }

@@ -7,11 +7,11 @@ use serde::{
     de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor},
 };
 
-use super::{fold, twice, vocabulary};
+use super::{fields::FIELDS_MAX, fold, twice, vocabulary};
 
 /// Below the top, these hold the caller's own JSON, which the provider does not interpret.
 const OPAQUE: &str = "input args arguments response json parameters inputschema parametersjsonschema schema jsonschema \
-                      responseschema responsejsonschema inputexamples outputschema partmetadata";
+                      responseschema responsejsonschema inputexamples outputschema partmetadata parsed parsedarguments";
 /// The same at any level.
 const OPAQUE_ANYWHERE: &str = "metadata clientmetadata requestmetadata labels logitbias format toolchoice chattemplatekwargs structuredoutputs";
 
@@ -127,6 +127,11 @@ impl<'de> Visitor<'de> for NodeVisitor {
                 false => map.next_value()?,
             };
             fields.push((name, node));
+            if fields.len() > FIELDS_MAX {
+                return Err(A::Error::custom(format!(
+                    "an object has over {FIELDS_MAX} fields"
+                )));
+            }
         }
         fields.sort_by(|a, b| a.0.cmp(&b.0));
         if let Some(pair) = fields.windows(2).find(|pair| pair[0].0 == pair[1].0) {

@@ -1,5 +1,7 @@
 //! A turn's spans, in OpenTelemetry's GenAI conventions.
 
+use std::time::SystemTime;
+
 use std::sync::Arc;
 
 use opentelemetry::{
@@ -105,7 +107,8 @@ impl TurnTrace {
             None => Some("Stopped".into()),
         };
         let span = self.child("chat", &model.model, |span| {
-            span.with_kind(SpanKind::Client).with_start_time(call.opened_at)
+            span.with_kind(SpanKind::Client)
+                .with_start_time(SystemTime::try_from(call.opened_at).unwrap_or(SystemTime::UNIX_EPOCH))
         });
         span.end(error, || {
             let mut attributes = usage(&call.spent.spend);

@@ -8,7 +8,7 @@ use super::CONTROLLER;
 use crate::support::{
     REASON, agent,
     client::{last_update, message, state, status_text},
-    cluster::{Namespace, host, kill_container},
+    cluster::{CONTROLLER_PODS, Namespace, host, kill_container},
     eventually,
     mcp::Mcp,
     process::{execute, stdout},
@@ -71,7 +71,9 @@ async fn agents_serve_while_the_controller_is_down_and_it_catches_up() {
         Namespace::create("cardinal-system").await,
     );
     controller.kubectl("scale deployment/cardinal --replicas 0").await;
-    controller.until("pods", |pods| pods["items"][0].is_null()).await;
+    controller
+        .until(CONTROLLER_PODS, |pods| pods["items"][0].is_null())
+        .await;
     let task = client.send("Hi").await;
     controller.kubectl("scale deployment/cardinal --replicas 1").await;
     assert_eq!(state(&task), "COMPLETED");

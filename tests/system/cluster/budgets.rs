@@ -9,7 +9,7 @@ use super::CONTROLLER;
 use crate::support::{
     REASON, agent,
     client::{Client, message, state, status_text},
-    cluster::{Namespace, condition, kill_container},
+    cluster::{CONTROLLER_PODS, Namespace, condition, kill_container},
     eventually,
     process::{CARDINAL, execute, stdout},
     provider::{Gate, Provider, Reply, Step, text},
@@ -95,7 +95,9 @@ async fn the_report_the_statuses_and_the_bill_agree_after_deleting_and_relabelli
     // The Agent is deleted while no controller runs, and while its last task does.
     let (client, gate) = (namespace.client("one").await, Gate::new());
     system.kubectl("scale deployment/cardinal --replicas 0").await;
-    system.until("pods", |pods| pods["items"][0].is_null()).await;
+    system
+        .until(CONTROLLER_PODS, |pods| pods["items"][0].is_null())
+        .await;
     let unattended = client.send("Hi").await;
     namespace.provider.script([Reply::held(&gate)]);
     let (_, stream) = client.begin().await;
@@ -352,7 +354,7 @@ async fn twenty_agents_spend_nearly_all_of_one_cap_and_never_more_while_pods_are
     let clients = join_all(names.iter().map(|name| namespace.client(name))).await;
 
     let kill = async |victims: &[String]| {
-        kill_container(&system.get("pods").await["items"][0], "KILL").await;
+        kill_container(&system.get(CONTROLLER_PODS).await["items"][0], "KILL").await;
         for name in victims {
             kill_container(&namespace.pod(name).await, "KILL").await;
         }

@@ -11,7 +11,7 @@ use super::{
 use crate::support::{
     agent,
     client::{state, status_text},
-    cluster::{Namespace, condition, kill_container},
+    cluster::{CONTROLLER_PODS, Namespace, condition, kill_container},
     resource,
 };
 
@@ -121,7 +121,7 @@ async fn four_namespaces_spend_nearly_all_of_one_cap_and_never_more_while_pods_a
     let clients = join_all(others.iter().chain([&first]).map(|team| team.client("helper"))).await;
     let kill = async {
         let system = Namespace::create("cardinal-system").await;
-        kill_container(&system.get("pods").await["items"][0], "KILL").await;
+        kill_container(&system.get(CONTROLLER_PODS).await["items"][0], "KILL").await;
         kill_container(&first.pod("helper").await, "KILL").await;
     };
     spend_it_all(&first, "clusterbudget/shops", &clients, 600_000, kill).await;

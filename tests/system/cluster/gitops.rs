@@ -54,10 +54,21 @@ async fn the_api_server_refuses_what_compile_refuses_and_takes_every_example() {
     for name in ["flux-system", "sre"] {
         Namespace::create(name).await;
     }
-    let folders = "-f examples/repository/platform/tenants -f examples/repository/teams/sre";
+    let folders = ["platform/models", "platform/tenants", "teams/sre"]
+        .map(|it| format!("-f examples/repository/{it}"))
+        .join(" ");
     let apply = format!("apply --dry-run=server {folders}");
     stdout(&execute("kubectl", &apply.split(' ').collect::<Vec<_>>(), "").await);
-    let compile = ["compile", "-n", "validation", "-R", "-f", "examples"];
+    let compile = [
+        "compile",
+        "-n",
+        "validation",
+        "--controller-namespace",
+        "validation",
+        "-R",
+        "-f",
+        "examples",
+    ];
     let children = stdout(&execute(CARDINAL, &compile, "").await);
     stdout(
         &execute(

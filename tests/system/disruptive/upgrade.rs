@@ -55,7 +55,7 @@ async fn tasks_and_totals_survive_an_upgrade_a_rollback_and_an_uninstall() {
             helm(change).await;
         }
         namespace
-            .until("pods", |pods| {
+            .until(CONTROLLER_PODS, |pods| {
                 pods["items"][1].is_null() && pods["items"][0]["spec"]["containers"][0]["image"] == image
             })
             .await;

@@ -17,7 +17,17 @@ impl Clock {
     pub async fn install(dir: &Path) -> Self {
         let library = dir.join("clock.so").display().to_string();
         let args = [
-            "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-x", "c", "-", "-o", &library,
+            "-std=gnu23",
+            "-shared",
+            "-fPIC",
+            "-Wall",
+            "-Wextra",
+            "-Werror",
+            "-x",
+            "c",
+            "-",
+            "-o",
+            &library,
         ];
         stdout(&execute("cc", &args, include_str!("clock.c")).await);
         std::fs::write(dir.join("clock-offset"), [0; 8]).unwrap();

@@ -19,6 +19,8 @@ use super::{
 
 /// Where the throwaway cluster's pods reach this process.
 pub const NODE: &str = "10.244.0.1";
+/// In `cardinal-system`, which has the pods of shared models too.
+pub const CONTROLLER_PODS: &str = "pods -l app.kubernetes.io/name=cardinal";
 /// Marks the namespaces that a test may delete.
 const TEST_LABEL: &str = "cardinal.dev/test";
 

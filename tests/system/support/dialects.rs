@@ -76,6 +76,14 @@ impl Api {
             (":streamGenerateContent", Gemini),
             ("/converse-stream", Bedrock),
             ("/api/chat", Ollama),
+            ("/embeddings", OpenAI),
+            (":rawPredict", Anthropic),
+            (":generateContent", Gemini),
+            (":batchEmbedContents", Gemini),
+            (":predict", Gemini),
+            ("/converse", Bedrock),
+            ("/invoke", Bedrock),
+            ("/api/embed", Ollama),
         ];
         endings
             .into_iter()

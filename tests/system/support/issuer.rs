@@ -67,8 +67,8 @@ impl Issuer {
 
     /// `account` is `NAMESPACE:NAME`.
     pub fn claims(account: &str, audience: &str) -> Value {
-        let expiry = jiff::Timestamp::now().as_second() + 3600;
-        json!({"iss": "https://cluster", "sub": format!("system:serviceaccount:{account}"), "aud": [audience], "exp": expiry})
+        let now = jiff::Timestamp::now().as_second();
+        json!({"iss": "https://cluster", "sub": format!("system:serviceaccount:{account}"), "aud": [audience], "iat": now, "exp": now + 3600})
     }
 
     pub fn token(&self, account: &str, audience: &str) -> String {

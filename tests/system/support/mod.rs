@@ -3,6 +3,7 @@ pub mod client;
 pub mod clock;
 pub mod cluster;
 mod dialects;
+pub mod documents;
 pub mod issuer;
 pub mod listings;
 pub mod mcp;
@@ -10,6 +11,7 @@ pub mod postgres;
 pub mod process;
 pub mod provider;
 pub mod proxy;
+pub mod shared_model;
 mod strict;
 pub mod trees;
 

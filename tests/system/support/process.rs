@@ -21,7 +21,7 @@ use super::{
     provider::{Api, Provider},
 };
 
-const KEY: &str = "sk-very-secret\n";
+pub const KEY: &str = "sk-very-secret\n";
 /// The benchmarks name the build that is shipped.
 pub const CARDINAL: &str = match option_env!("CARDINAL_PROGRAM") {
     Some(path) => path,

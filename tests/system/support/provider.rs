@@ -58,6 +58,8 @@ pub enum Reply {
         headers: Vec<(&'static str, &'static str)>,
         body: Value,
     },
+    /// A reply that is not streamed, and the tokens that it is billed as.
+    Document(Value, u64),
     /// A stream of exactly these bytes.
     Raw(Vec<u8>),
     /// A document with this media type and text, as at a wrong `baseUrl`.
@@ -280,6 +282,10 @@ async fn respond(
         } => {
             let headers = axum::response::AppendHeaders(headers);
             (StatusCode::from_u16(status).unwrap(), headers, axum::Json(body)).into_response()
+        }
+        Reply::Document(document, tokens) => {
+            books.billed_tokens += tokens;
+            axum::Json(document).into_response()
         }
         Reply::Page(media_type, text) => ([("content-type", media_type)], text).into_response(),
         Reply::Raw(bytes) => ([("content-type", api.media_type())], bytes).into_response(),

@@ -11,9 +11,20 @@ spec:
 ---
 apiVersion: kustomize.toolkit.fluxcd.io/v1
 kind: Kustomization
-metadata: {name: tenants, namespace: flux-system}
+metadata: {name: models, namespace: flux-system}
 spec:
   dependsOn: [{name: cardinal}]
+  sourceRef: {kind: GitRepository, name: flux-system}
+  path: ./platform/models
+  interval: 10m
+  prune: true
+  wait: true
+---
+apiVersion: kustomize.toolkit.fluxcd.io/v1
+kind: Kustomization
+metadata: {name: tenants, namespace: flux-system}
+spec:
+  dependsOn: [{name: models}]
   sourceRef: {kind: GitRepository, name: flux-system}
   path: ./platform/tenants
   interval: 10m

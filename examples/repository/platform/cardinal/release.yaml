@@ -17,6 +17,7 @@ spec:
   interval: 1h
   values:
     image: {repository: registry.example.com/cardinal}
+    sharedModelsOnly: {enabled: true}
     agentDefaults:
       budget: {perTask: {tokens: 200000}}
       storage: {retention: 720h}

@@ -2,9 +2,7 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: sre
-  annotations:
-    # Deleting the namespace would delete its usage records.
-    kustomize.toolkit.fluxcd.io/prune: disabled
+  labels: {agents: allowed, department: engineering}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -21,4 +19,4 @@ apiVersion: cardinal.dev/v1alpha1
 kind: Budget
 metadata: {name: sre, namespace: sre}
 spec:
-  perMonth: {tokens: 500000000}
+  perMonth: {cost: "2000"}

@@ -10,4 +10,4 @@ spec:
   systemMessage: |
     You are an SRE. Name the most likely cause first.
     {{include "house-rules/safety"}}
-  modelConfig: sonnet
+  modelConfig: cluster/sonnet
