@@ -9,10 +9,11 @@ QUICK_ARCHIVE := $(TARGET)/cardinal-quick-image.tar
 in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(2)']"
 
 BENCH := CARDINAL_PROGRAM=$(abspath $(TARGET))/dist/cardinal cargo bench --locked --bench cardinal
-LOCAL_SECTIONS := speed memory growth storage replicas interfaces tokenizer trees commands
+LOCAL_SECTIONS := speed memory proxy growth storage replicas interfaces tokenizer trees commands
 CLUSTER_SECTIONS := installed fleet fleet-growth floor-growth idle bill pods
 SECTIONS := $(LOCAL_SECTIONS) $(CLUSTER_SECTIONS)
 KAGENT := --kagent-runtime=$(KAGENT_RUNTIME) --kagent-controller=$(KAGENT_CONTROLLER) --kagent-crds=$(KAGENT_CRDS)
+PEERS := $(KAGENT) --tensorzero=$(TENSORZERO) --valkey=$(VALKEY)
 
 .NOTPARALLEL:
 .PHONY: help demo demo-down test interop audit lint bench bench-arguments conformance image quick-image generate tools can-host
@@ -45,18 +46,18 @@ audit: can-host tools image ## Run 100,000 tasks through 200 faults, and compare
 lint: tools ## Run the linters
 	scripts/lint
 
-bench: bench-arguments can-host tools image ## Measure speed and memory; see docs/benchmarks.md for ONLY and kagent's paths
+bench: bench-arguments can-host tools image ## Measure speed and memory; see docs/benchmarks.md for ONLY and the peers' paths
 	@set -e; ulimit -n 20000; export CARDINAL_IMAGE=$(ARCHIVE); \
 	for section in $(filter $(or $(ONLY),%),$(LOCAL_SECTIONS)); do \
-		$(BENCH) -- $$section $(KAGENT); done; \
+		$(BENCH) -- $$section $(PEERS); done; \
 	for section in $(filter $(or $(ONLY),%),$(CLUSTER_SECTIONS)); do \
-		$(BENCH) $(call in_cluster,bench,$(ARCHIVE)) -- $$section $(KAGENT); done
+		$(BENCH) $(call in_cluster,bench,$(ARCHIVE)) -- $$section $(PEERS); done
 
 bench-arguments:
 	$(foreach name,$(filter-out $(SECTIONS),$(ONLY)),$(error there is no section "$(name)"; ONLY takes: $(SECTIONS)))
-	$(foreach name,RUNTIME CONTROLLER CRDS,$(if $(KAGENT_$(name)),\
-		$(if $(wildcard $(KAGENT_$(name))),,$(error KAGENT_$(name) names $(KAGENT_$(name)), which does not exist)),\
-		$(info KAGENT_$(name) is not set, so the figures that need it are left blank.)))
+	$(foreach name,KAGENT_RUNTIME KAGENT_CONTROLLER KAGENT_CRDS TENSORZERO VALKEY,$(if $($(name)),\
+		$(if $(wildcard $($(name))),,$(error $(name) names $($(name)), which does not exist)),\
+		$(info $(name) is not set, so the figures that need it are left blank.)))
 
 conformance: ## Run the A2A compatibility kit; KIT is its folder, with its .venv
 	cargo test --locked --bench cardinal -- conformance $(KIT)

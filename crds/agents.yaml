@@ -1402,9 +1402,9 @@ spec:
                   ModelConfigs to try in turn when a call has failed, retries included, before
                   writing any text.
                 items:
-                  example: my-name
+                  example: cluster/my-name
                   maxLength: 253
-                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                  pattern: ^(cluster/)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                   type: string
                 maxItems: 4
                 type: array
@@ -1431,10 +1431,12 @@ spec:
                 - message: must be a whole number from 256 to 4194304
                   rule: int(self) >= 256 && int(self) <= 4194304
               modelConfig:
-                description: The name of the ModelConfig to use, in this namespace.
-                example: my-name
+                description: >-
+                  The name of the ModelConfig to use, in this namespace, or `cluster/NAME` for a
+                  ClusterModelConfig.
+                example: cluster/my-name
                 maxLength: 253
-                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                pattern: ^(cluster/)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
               outputSchema:
                 description: >-
@@ -1957,6 +1959,11 @@ spec:
               selector:
                 description: The label selector of those pods, for autoscalers.
                 type: string
+              sharedModelsOnly:
+                description: >-
+                  True while the Agent has never named any but shared models. Their ledgers have
+                  all its spend, so nothing that its own pods report enters the bill or a Budget.
+                type: boolean
               staleSince:
                 description: Since when the agent may have spent what the controller could not read.
                 type: string

@@ -1,7 +1,8 @@
 //! `make bench` runs this once for each section, those of a cluster each in a fresh one.
 //!
-//! The arguments are the section, then any of `--kagent-runtime=FILE`, `--kagent-controller=FILE` and
-//! `--kagent-crds=DIR`. For `speed`, one more word keeps only the works that have it in their name.
+//! The arguments are the section, then any of `--kagent-runtime=FILE`, `--kagent-controller=FILE`,
+//! `--kagent-crds=DIR`, `--tensorzero=PYTHON` and `--valkey=FILE`.
+//! For `speed` and `proxy`, one more word keeps only the works that have it in their name.
 
 mod bill;
 mod budgets;
@@ -28,18 +29,19 @@ async fn main() {
     let path = |name| {
         let given = flags
             .iter()
-            .find_map(|flag| flag.strip_prefix(&format!("--kagent-{name}=")))?;
-        (!given.is_empty()).then(|| std::fs::canonicalize(given).expect(given).display().to_string())
+            .find_map(|flag| flag.strip_prefix(&format!("--{name}=")))?;
+        (!given.is_empty()).then(|| std::path::absolute(given).expect(given).display().to_string())
     };
     let kagent = versus::Kagent {
-        runtime: path("runtime"),
-        controller: path("controller"),
-        crds: path("crds"),
+        runtime: path("kagent-runtime"),
+        controller: path("kagent-controller"),
+        crds: path("kagent-crds"),
     };
     let word = |index: usize| words.get(index).map_or("", String::as_str);
     match word(0) {
         "speed" => versus::runtimes::speed(&kagent, word(1)).await,
         "memory" => versus::runtimes::memory(&kagent).await,
+        "proxy" => versus::proxies::run(path("tensorzero").zip(path("valkey")), word(1)).await,
         "growth" => growth::run().await,
         "storage" => storage::size().await,
         "replicas" => storage::replicas().await,

@@ -101,7 +101,8 @@ async fn a_store_of_the_first_format_opens_with_its_tasks_and_gains_its_daily_ro
     let mut agent = Laptop::plain().await;
     let tasks = [agent.send("One").await, agent.send("Two").await];
     let undo_later_formats =
-        "DROP TABLE results; ALTER TABLE tasks DROP crashes; ALTER TABLE tasks DROP spent; ALTER TABLE tasks DROP said_tokens;
+        "DROP TABLE open_calls; DROP TABLE directory;
+        DROP TABLE results; ALTER TABLE tasks DROP crashes; ALTER TABLE tasks DROP spent; ALTER TABLE tasks DROP said_tokens;
         ALTER TABLE tasks DROP result_tokens; DROP TABLE format; DROP TABLE leases; DROP TABLE daily; DROP TABLE tallies; DROP TABLE tenant;
         DROP INDEX tasks_signalled; DROP INDEX tasks_by_state; ALTER TABLE store DROP opening;
         ALTER TABLE meters DROP revision; ALTER TABLE meters DROP tabs; ALTER TABLE tasks DROP booked_calls;

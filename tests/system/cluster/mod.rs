@@ -15,6 +15,7 @@ mod manual;
 mod memory;
 mod monitoring;
 mod platforms;
+mod sharing;
 mod solo;
 mod tasks;
 mod teams;

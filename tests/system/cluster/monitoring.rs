@@ -10,8 +10,9 @@ use crate::support::{
     cluster::{NODE, Namespace},
     eventually,
     process::{Process, execute, scratch_dir, stdout},
-    provider::{Reply, Step, text},
+    provider::{Api, Reply, Step, text},
     resource,
+    shared_model::shared_model,
 };
 
 const ALERTS: &str = "charts/cardinal/monitoring/alerts.yaml";
@@ -74,6 +75,12 @@ async fn metrics_agree_with_status_and_every_alert_and_panel_finds_them() {
             agent("helper", json!({"budget": cap})),
             agent("broken", json!({"modelConfig": "missing"})),
             resource("Budget", "all", cap, json!({})),
+            shared_model(
+                "keyless",
+                Api::Anthropic,
+                &namespace.provider.url,
+                json!({"apiKeySecretRef": {"name": "missing", "key": "value"}}),
+            ),
         ])
         .await;
     namespace.ready("helper").await;
@@ -166,7 +173,9 @@ async fn metrics_agree_with_status_and_every_alert_and_panel_finds_them() {
             expression.strip_suffix(" == 1"),
         ) {
             (Some(present), _) => first(present).await,
-            (_, Some(gauge)) if gauge.contains("storage_low") => first(gauge).await,
+            (_, Some(gauge)) if gauge.contains("storage_low") || gauge.contains("shared_model") => {
+                first(gauge).await
+            }
             _ => is_alerting(rule["alert"].as_str().unwrap()).await,
         };
     }
@@ -186,4 +195,5 @@ async fn metrics_agree_with_status_and_every_alert_and_panel_finds_them() {
         .get(format!("{}/metrics", client.url))
         .header("x-forwarded-for", "192.0.2.1");
     assert_eq!(through_a_gateway.send().await.unwrap().status(), 401);
+    namespace.kubectl("delete clustermodelconfig keyless").await;
 }

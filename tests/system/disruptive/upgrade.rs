@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::{
     agent,
     client::{approve, follow_up, state},
-    cluster::Namespace,
+    cluster::{CONTROLLER_PODS, Namespace},
     process::{execute, stdout, tool},
     provider::Reply,
 };

@@ -21,8 +21,7 @@ async fn an_agent_uses_tools_and_sees_a_cut_through_every_api_and_both_ledgers_m
             Mcp::start(&["echo"]).await,
             scratch_dir(),
         );
-        let mut key = secret("key", "value", KEY);
-        key["metadata"]["namespace"] = "cardinal-system".into();
+
         let objects = [
             shared_model(
                 "shared",
@@ -35,7 +34,7 @@ async fn an_agent_uses_tools_and_sees_a_cut_through_every_api_and_both_ledgers_m
                 json!({"modelConfig": "cluster/shared", "tools": [{"server": {"name": "tools"}}]}),
             ),
             server.resource("tools", json!({})),
-            key,
+            secret("key", "value", KEY),
         ];
         std::fs::write(dir.path().join("agent.json"), list(&objects)).unwrap();
         let mut process = Process::spawn(dir.path(), &RUN);

@@ -5,6 +5,9 @@ use serde_json::{Value, json};
 
 use super::{CHAT, ask};
 use crate::support::{
+    eventually,
+    postgres::{database, storage},
+    process::signal,
     provider::{Api, Gate, Reply, Step, text},
     shared_model::{SharedModel, chat, post},
 };
@@ -117,4 +120,36 @@ async fn a_pod_that_is_told_to_stop_finishes_its_calls() {
     assert!(running.text().await.unwrap().ends_with("[DONE]\n\n"));
     model.restart().await;
     assert_eq!(model.usage().await["totalTokens"], 110);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL; `make test` runs it"]
+async fn a_replica_that_was_taken_for_dead_adds_its_calls_tokens_and_charges_nothing_twice() {
+    let ((database, _server), gate) = (database().await, Gate::new());
+    let model =
+        SharedModel::with_database(Api::OpenAI, json!({"storage": storage()}), &database.url("team")).await;
+    model.grant(100_000).await;
+    let mut second = model.pod.spawn("60");
+    let mut peer = model.controller.clone();
+    peer.url = second.url().await;
+    model.provider.script([Reply::held(&gate)]);
+    let running = post(&model.caller("capped:app"), CHAT, &chat(json!({})))
+        .send()
+        .await
+        .unwrap();
+
+    signal(model.process.child.id(), "STOP");
+    eventually("the call to be given up", async || {
+        (peer.usage().await["unreportedCalls"] == 1).then_some(())
+    })
+    .await;
+    signal(model.process.child.id(), "CONT");
+    let reserved = charged(&model).await;
+    gate.cancel();
+    running.text().await.unwrap();
+    eventually("its tokens", async || {
+        (peer.usage().await["totalTokens"] == 110).then_some(())
+    })
+    .await;
+    assert!(reserved > 110 && charged(&model).await == reserved);
 }

@@ -126,6 +126,17 @@ impl Client {
             .unwrap()
     }
 
+    /// kube-proxy learns of a ready pod a moment after the controller does.
+    pub async fn wait_for_service(&self) {
+        let probe = || {
+            self.http
+                .get(format!("{}/healthz", self.url))
+                .timeout(Duration::from_secs(1))
+                .send()
+        };
+        super::eventually("the Service", async || probe().await.ok()).await;
+    }
+
     pub async fn status_of_send(&self) -> u16 {
         self.request("SendMessage", message("Hi"))
             .send()

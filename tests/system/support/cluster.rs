@@ -200,6 +200,27 @@ impl Namespace {
         self.until(&format!("agent/{name}"), has_reason).await
     }
 
+    /// Waits for the ClusterModelConfig, and gives a client for it as this ServiceAccount.
+    pub async fn model_client(&self, model: &str, account: &str) -> Client {
+        let is_ready = |it: &Value| condition(it, "Ready")["status"] == "True";
+        let served = self.until(&format!("clustermodelconfig/{model}"), is_ready).await;
+        let client = Client::new(served["status"]["url"].as_str().unwrap());
+        client.wait_for_service().await;
+        eventually("the ServiceAccount", async || {
+            self.get(&format!("serviceaccount/{account}"))
+                .await
+                .as_object()
+                .map(drop)
+        })
+        .await;
+        let token = self
+            .kubectl(&format!(
+                "create token {account} --duration 8h --audience models.cardinal.dev/{model}"
+            ))
+            .await;
+        Client::new(&client.url).with_token(token.trim().to_owned())
+    }
+
     pub async fn message_for(&self, name: &str, reason: &str) -> String {
         condition(&self.reason(name, reason).await, "Ready")["message"]
             .as_str()
@@ -273,15 +294,7 @@ impl Namespace {
             Some(kubeconfig) => self.forward_port(&kubeconfig, agent).await,
             None => format!("http://{agent}.{}.svc:8080", self.name),
         });
-        // kube-proxy learns of a ready pod a moment after the controller does.
-        let probe = || {
-            client
-                .http
-                .get(format!("{}/healthz", client.url))
-                .timeout(std::time::Duration::from_secs(1))
-                .send()
-        };
-        eventually("the Service", async || probe().await.ok()).await;
+        client.wait_for_service().await;
         let token = self
             .token("default", &format!("cardinal.dev/{}/{agent}", self.name))
             .await;

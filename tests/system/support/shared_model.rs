@@ -1,6 +1,6 @@
 //! A shared model's pod on this machine, with the test in the controller's place.
 
-use jiff::{SignedDuration, Timestamp, tz::TimeZone};
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
@@ -38,12 +38,17 @@ pub struct SharedModel {
 }
 
 impl SharedModel {
-    pub async fn start(api: Api, mut extra: Value) -> Self {
+    pub async fn start(api: Api, extra: Value) -> Self {
+        Self::with_database(api, extra, "").await
+    }
+
+    pub async fn with_database(api: Api, mut extra: Value, url: &str) -> Self {
         let provider = Provider::start().await;
         if api != Api::Bedrock {
             extra["apiKeySecretRef"] = json!({"name": "key", "key": "value"});
         }
         let pod = Pod::prepare(&[shared_model("shared", api, &provider.url, extra)]).await;
+        pod.mount("secrets/database/uri", url);
         let mut process = pod.spawn("60");
         let token = pod.issuer.token(
             "cardinal-system:cardinal",
@@ -81,7 +86,7 @@ impl SharedModel {
 
     /// Gives it all of a cap on this month's tokens.
     pub async fn grant(&self, tokens: u64) {
-        let month = Timestamp::now().to_zoned(TimeZone::UTC).date().first_of_month();
+        let month = cardinal::accounting::utc_day(Timestamp::now()).first_of_month();
         let share = json!({"pot": {"span": "perMonth", "unit": "tokens", "date": month}, "limit": tokens, "isLast": true});
         let grant = json!({"version": tokens, "shares": [share]});
         self.tell(

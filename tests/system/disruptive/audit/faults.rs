@@ -11,7 +11,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{AGENTS, model::Bill};
+use super::model::Bill;
 use crate::support::{
     clock::{Clock, DAY},
     cluster::{Namespace, kill_container, state_dir},
@@ -61,6 +61,8 @@ const KINDS: [(Fault, usize); 14] = [
 
 pub struct Faults<'a> {
     namespace: &'a Namespace,
+    /// The Agents, or shared models' stand-ins, whose pods are struck.
+    victims: Vec<&'static str>,
     database: Mutex<Postgres>,
     bill: Bill,
     /// Those of the agents on volumes. It is locked while any clock is wrong.
@@ -74,7 +76,7 @@ pub struct Faults<'a> {
 
 impl<'a> Faults<'a> {
     pub fn new(
-        namespace: &'a Namespace,
+        (namespace, victims): (&'a Namespace, Vec<&'static str>),
         database: Postgres,
         bill: Bill,
         clocks: Vec<Clock>,
@@ -85,6 +87,7 @@ impl<'a> Faults<'a> {
         let (database, rng) = (Mutex::new(database), RefCell::new(Rng::with_seed(seed)));
         Self {
             namespace,
+            victims,
             database,
             bill,
             clocks: Mutex::new(clocks),
@@ -196,10 +199,12 @@ impl<'a> Faults<'a> {
             }
             Rollout => {
                 let pod = self.victim().await?;
-                let agent = format!(
-                    "agent/{}",
-                    pod["metadata"]["labels"]["cardinal.dev/agent"].as_str()?
-                );
+                let name = pod["metadata"]["labels"]["cardinal.dev/agent"].as_str()?;
+                let agent = name
+                    .strip_prefix("model.")
+                    .map_or(format!("agent/{name}"), |name| {
+                        format!("clustermodelconfig/{name}")
+                    });
                 let patch =
                     json!({"spec": {"deployment": {"labels": {"rollout": number.to_string()}}}}).to_string();
                 self.namespace
@@ -323,12 +328,8 @@ impl<'a> Faults<'a> {
     }
 
     async fn victim(&self) -> Option<Value> {
-        let exposed = AGENTS
-            .map(|(name, ..)| name)
-            .into_iter()
-            .filter(|name| !name.starts_with("spared"));
-        let name = self.rng.borrow_mut().choice(exposed.collect::<Vec<_>>())?;
-        self.running_pod("audit", &format!("cardinal.dev/agent={name}"))
+        let name = self.rng.borrow_mut().choice(&self.victims)?;
+        self.running_pod(&self.namespace.name, &format!("cardinal.dev/agent={name}"))
             .await
     }
 

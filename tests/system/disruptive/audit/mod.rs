@@ -5,6 +5,7 @@ mod callers;
 mod faults;
 mod judge;
 mod model;
+mod sharing;
 
 use std::{
     cell::{Cell, RefCell},
@@ -164,8 +165,12 @@ async fn the_books_balance_through_faults_and_the_audit_catches_what_is_planted(
         admins.push(namespace.client(name).await.with_token(token.trim().to_owned()));
     }
     let callers = Callers::new(&admins[..CALLED], seed);
+    let exposed = AGENTS
+        .iter()
+        .map(|(name, ..)| *name)
+        .filter(|name| !name.starts_with("spared"));
     let faults = Faults::new(
-        &namespace,
+        (&namespace, exposed.collect()),
         database,
         bill.clone(),
         clocks,

@@ -18,6 +18,7 @@ use crate::support::provider::{Provider, Reply, Step, call, text};
 /// One question in this many is work of real size.
 pub const LARGE_EVERY: u64 = 200;
 pub const LARGE_ROUNDS: usize = 20;
+pub const OUTPUT_TOKENS_MAX: u64 = 5;
 const LISTING_BYTES: usize = 40_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +34,8 @@ pub struct Billed {
 #[derive(Clone, Default)]
 pub struct Bill {
     calls: Arc<Mutex<HashMap<String, Vec<Billed>>>>,
+    /// `NAMESPACE/NAME`, by the task.
+    spenders: Arc<Mutex<HashMap<String, String>>>,
     is_failing: Arc<AtomicBool>,
     is_out: Arc<AtomicBool>,
 }
@@ -45,6 +48,8 @@ impl Bill {
             let [task, number] =
                 ["x-cardinal-task", "x-cardinal-call"].map(|name| headers[name].to_str().unwrap());
             let (number, mut luck): (u32, _) = (number.parse().unwrap(), luck.lock().unwrap());
+            let spender = headers["x-cardinal-agent"].to_str().unwrap();
+            kept.spenders.lock().unwrap().insert(task.into(), spender.into());
             let enter = |input, output, was_broken| {
                 let billed = Billed {
                     number,
@@ -94,7 +99,7 @@ impl Bill {
                 .filter_map(|it| it["content"].as_str());
             let (input, output) = (
                 200 + said.map(|text| text.len() as u64 + 4).sum::<u64>(),
-                luck.u64(1..=5),
+                luck.u64(1..=OUTPUT_TOKENS_MAX),
             );
             enter(input, output, was_broken);
             Reply::of(steps).billing(input, output)
@@ -108,6 +113,10 @@ impl Bill {
 
     pub fn set_outage(&self, is_out: bool) {
         self.is_out.store(is_out, Relaxed);
+    }
+
+    pub fn spenders(&self) -> HashMap<String, String> {
+        self.spenders.lock().unwrap().clone()
     }
 
     pub fn calls(&self) -> HashMap<String, Vec<Billed>> {
