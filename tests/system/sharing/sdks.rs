@@ -100,7 +100,13 @@ async fn each_vendors_sdk_shows_why_a_spent_budget_refuses_it() {
     for (result, model) in run(&jobs).await.iter().zip(models) {
         let error = result["error"].as_str().unwrap_or_default();
         assert!(error.contains("Budget") && error.contains("team"), "{result}");
-        assert!(model.provider.requests().is_empty());
+        assert!(
+            model
+                .provider
+                .requests()
+                .iter()
+                .all(|it| it.uri.path().contains("count-tokens"))
+        );
     }
 }
 

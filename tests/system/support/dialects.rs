@@ -351,7 +351,7 @@ fn ollama(step: Step, usage: Usage) -> Vec<Value> {
         Step::Text(text) => line(json!({"role": "assistant", "content": text})),
         Step::Think(thought) => line(json!({"role": "assistant", "thinking": thought})),
         Step::Call(_, name, arguments) => line(
-            json!({"tool_calls": [{"function": {"name": name, "arguments": arguments.parse::<Value>().unwrap()}}]}),
+            json!({"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": arguments.parse::<Value>().unwrap()}}]}),
         ),
         Step::Stop(reason) => {
             let (reason, (input, output)) = (
@@ -359,7 +359,7 @@ fn ollama(step: Step, usage: Usage) -> Vec<Value> {
                 usage.unwrap_or_default(),
             );
             vec![
-                json!({"model": "served", "done": true, "done_reason": reason, "prompt_eval_count": input, "eval_count": output}),
+                json!({"model": "served", "message": {"role": "assistant", "content": ""}, "done": true, "done_reason": reason, "prompt_eval_count": input, "eval_count": output}),
             ]
         }
         Step::Close => vec![],
