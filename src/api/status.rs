@@ -24,6 +24,9 @@ pub struct AgentStatus {
     /// How many pods the agent has.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replicas: Option<u64>,
+    /// How many of them take requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_replicas: Option<u64>,
     /// The label selector of those pods, for autoscalers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<String>,

@@ -65,7 +65,8 @@ pub fn base_url_at(model: &ModelConfigSpec, url: &str) -> HttpUrl {
     ))
 }
 
-/// Why the model does not serve, if its status says so. A rollout or a reload of one that has served is no outage.
+/// Why the model does not serve, if its status says so. A rollout or a reload of one that has served is no outage,
+/// nor is the trouble of one pod beside a ready one.
 pub fn outage(shared: &ClusterModelConfig) -> Option<String> {
     let status = shared.status.as_ref()?;
     let Some(ready) = status
@@ -75,9 +76,18 @@ pub fn outage(shared: &ClusterModelConfig) -> Option<String> {
     else {
         return Some(ReadyReason::Progressing.to_string());
     };
-    let is_passing = [ReadyReason::Progressing, ReadyReason::Reloading]
-        .iter()
-        .any(|it| it.to_string() == ready.reason);
-    let serves = ready.reason == ReadyReason::Serving.to_string() || (is_passing && status.image.is_some());
+    use ReadyReason::*;
+    let is_for = |reasons: &[ReadyReason]| reasons.iter().any(|it| it.to_string() == ready.reason);
+    let is_one_pods = is_for(&[
+        ImagePullFailed,
+        Unschedulable,
+        PodRefused,
+        ContainerFailed,
+        PodCrashing,
+        ProgressDeadlineExceeded,
+    ]);
+    let serves = is_for(&[Serving])
+        || (is_for(&[Progressing, Reloading]) && status.image.is_some())
+        || (is_one_pods && status.ready_replicas > Some(0));
     (!serves).then(|| ready.reason.clone())
 }

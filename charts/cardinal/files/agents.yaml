@@ -1951,6 +1951,11 @@ spec:
                   the Agent.
                 format: int64
                 type: integer
+              readyReplicas:
+                description: How many of them take requests.
+                format: int64
+                minimum: 0.0
+                type: integer
               replicas:
                 description: How many pods the agent has.
                 format: int64

@@ -86,6 +86,7 @@ pub(super) fn build(
     AgentStatus {
         budget,
         replicas: Some(observed.staying_pods().count() as u64),
+        ready_replicas: Some(observed.staying_pods().filter(|pod| pod.is_ready).count() as u64),
         selector: Some(
             compile::selector(agent)
                 .into_iter()
@@ -198,6 +199,7 @@ pub(super) fn when_to_write(
         && old.url == new.url
         && old.image == new.image
         && old.replicas == new.replicas
+        && old.ready_replicas == new.ready_replicas
         && old.stale_since == new.stale_since
         && old.incomplete_since == new.incomplete_since
         && model(old) == model(new);

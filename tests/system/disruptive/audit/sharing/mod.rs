@@ -145,10 +145,7 @@ async fn each_billed_call_is_on_record_once_and_no_cap_is_passed() {
         team.spend_the_rest().await;
     }
     let took = started.elapsed();
-    // Their deletion waits until all that they know is on record.
-    system
-        .kubectl("delete agents --all --all-namespaces --timeout=200s")
-        .await;
+    join_all(teams.iter().map(Team::delete_agents)).await;
     for model in MODELS {
         system
             .until(&format!("clustermodelconfig/{model}"), |it| {
@@ -156,6 +153,7 @@ async fn each_billed_call_is_on_record_once_and_no_cap_is_passed() {
             })
             .await;
     }
+    // Their deletion waits until all that they know is on record.
     system
         .kubectl("delete clustermodelconfigs --all --timeout=200s")
         .await;

@@ -66,6 +66,10 @@ impl Team {
         self.clients.replace(Rc::new(clients));
     }
 
+    pub async fn delete_agents(&self) {
+        self.namespace.kubectl("delete agents --all --timeout=200s").await;
+    }
+
     pub fn has_seen_whole(&self, id: &str) -> bool {
         self.whole.borrow().contains(id)
     }
