@@ -51,7 +51,9 @@ spec:
                   ^20([0-9]{2}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|([02468][048]|[13579][26])-02-29)(T00:00:00Z)?$
                 type: string
               model:
-                description: The model, as its ModelConfig or `cardinal usage --by model` names it.
+                description: >-
+                  The model, as its ModelConfig or `cardinal usage --by model` names it.
+                  `cluster/NAME` is that shared model alone.
                 maxLength: 256
                 minLength: 1
                 type: string

@@ -29,7 +29,7 @@ use crate::accounting::Pricing;
 // The tilde sorts after the time that a day may have.
 #[schemars(extend("x-kubernetes-validations" = rule("self.from <= self.to + '~'", "from must not be after to")))]
 pub struct PriceCorrectionSpec {
-    /// The model, as its ModelConfig or `cardinal usage --by model` names it.
+    /// The model, as its ModelConfig or `cardinal usage --by model` names it. `cluster/NAME` is that shared model alone.
     pub model: ShortString,
     /// Only this namespace's spend. Without it, every namespace's.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -4,7 +4,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use axum::http::{HeaderMap, HeaderValue};
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -29,8 +29,7 @@ use crate::{
 
 /// A reply that has been paid for is not kept from its caller by a store that is away.
 const BOOKING_WAIT: Duration = Duration::from_secs(2);
-/// How much of a stream's end is kept back until the call is booked.
-const ENDING_BYTES_MAX: usize = 64 << 10;
+
 const BYTES_PER_TOKEN: u64 = 4;
 
 pub(super) struct ProxiedCall {
@@ -46,7 +45,7 @@ pub(super) struct ProxiedCall {
 /// What the caller has yet to get when the provider is done.
 enum Rest {
     Document(Head, Bytes),
-    StreamEnd(Delivery, Bytes),
+    StreamEnd(Delivery),
     Refusal(Refusal),
     /// The stream has broken.
     Nothing,
@@ -76,7 +75,7 @@ impl ProxiedCall {
                 drop(reply.send(Ok(delivery::document(head, body, slot))))
             }
             (Rest::Refusal(refusal), Some(reply)) => drop(reply.send(Err(refusal))),
-            (Rest::StreamEnd(delivery, last), _) => delivery.finish(last, slot),
+            (Rest::StreamEnd(delivery), _) => delivery.finish(slot),
             _ => {}
         }
         if !is_booked {
@@ -270,27 +269,26 @@ impl ProxiedCall {
         };
         let (mut delivery, response) = Delivery::start(head);
         journal.take_reply().map(|reply| reply.send(Ok(response)));
-        let mut ending = BytesMut::new();
         loop {
-            match exchange.next().await {
-                Ok(Some(batch)) if exchange.has_stopped() && ending.len() < ENDING_BYTES_MAX => {
-                    ending.extend_from_slice(&batch)
-                }
-                Ok(Some(batch)) => {
-                    delivery.send(ending.split().freeze()).await;
-                    delivery.send(batch).await;
-                }
-                Ok(None) => {
+            let (buffer, due) = delivery.buffer();
+            let next = tokio::select! {
+                biased;
+                () = due => { delivery.flush().await; continue; }
+                next = exchange.next(buffer) => next,
+            };
+            match next {
+                Ok(true) => delivery.release(exchange.has_stopped()).await,
+                Ok(false) => {
                     journal.judge(if exchange.has_stopped() {
                         Verdict::Answered
                     } else {
                         Verdict::Failed(None)
                     });
-                    return Ok(Rest::StreamEnd(delivery, ending.freeze()));
+                    return Ok(Rest::StreamEnd(delivery));
                 }
                 Err(failure) => {
                     self.log(&failure);
-                    delivery.send(ending.freeze()).await;
+                    delivery.break_off().await;
                     return Ok(Rest::Nothing);
                 }
             }

@@ -1,16 +1,16 @@
 //! Hands a reply to the caller, who may be slow or gone. Neither keeps the provider's stream from being read to its end.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, pin::Pin, sync::Arc, time::Duration};
 
 use axum::{
     body::Body,
     response::{IntoResponse, Response},
 };
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures::stream;
 use tokio::{
     sync::{mpsc, oneshot},
-    time::{Instant, timeout},
+    time::{Instant, Sleep, sleep, timeout},
 };
 
 use super::{Refusal, fairness::Slot};
@@ -19,6 +19,9 @@ use crate::model::relay::Head;
 /// How long a caller may keep the provider waiting, in all, before it is dropped.
 const PATIENCE: Duration = Duration::from_secs(30);
 const BATCHES_QUEUED_MAX: usize = 4;
+/// Events closer together than this share a write, up to this size.
+const WRITE_INTERVAL: Duration = Duration::from_millis(2);
+const BATCH_BYTES: usize = 16 << 10;
 
 pub(super) type ReplySender = oneshot::Sender<Result<Response, Refusal>>;
 
@@ -49,6 +52,10 @@ pub(super) struct Delivery {
     /// Set when it is whole.
     ending: Arc<std::sync::OnceLock<(Bytes, Slot)>>,
     waited: Duration,
+    unsent: BytesMut,
+    /// How much of that may go. The rest is the stream's end, which waits until the call is booked.
+    released: usize,
+    next_write: Pin<Box<Sleep>>,
 }
 
 impl Delivery {
@@ -58,6 +65,9 @@ impl Delivery {
             batches: Some(sender),
             ending: Arc::default(),
             waited: Duration::ZERO,
+            unsent: BytesMut::new(),
+            released: 0,
+            next_write: Box::pin(sleep(Duration::ZERO)),
         };
         let ending = delivery.ending.clone();
         let mut has_ended = false;
@@ -79,7 +89,38 @@ impl Delivery {
         )
     }
 
-    pub async fn send(&mut self, batch: Bytes) {
+    /// Where events are put, and what resolves when it is time to `flush`.
+    pub fn buffer(&mut self) -> (&mut BytesMut, impl Future<Output = ()>) {
+        let (has_released, next_write) = (self.released > 0, self.next_write.as_mut());
+        let due = async move {
+            if has_released {
+                next_write.await
+            } else {
+                std::future::pending().await
+            }
+        };
+        (&mut self.unsent, due)
+    }
+
+    /// Lets go what has been put in the buffer, unless it is the stream's end.
+    pub async fn release(&mut self, is_end: bool) {
+        let is_full = self.unsent.len() >= BATCH_BYTES;
+        if is_full || !is_end {
+            self.released = self.unsent.len();
+        }
+        if is_full || self.next_write.deadline() <= Instant::now() {
+            self.flush().await;
+        }
+    }
+
+    pub async fn break_off(mut self) {
+        self.released = self.unsent.len();
+        self.flush().await;
+    }
+
+    pub async fn flush(&mut self) {
+        let batch = self.unsent.split_to(std::mem::take(&mut self.released)).freeze();
+        self.next_write.as_mut().reset(Instant::now() + WRITE_INTERVAL);
         let Some(batches) = self.batches.as_ref().filter(|_| !batch.is_empty()) else {
             return;
         };
@@ -98,9 +139,9 @@ impl Delivery {
     }
 
     /// A caller that was dropped has missed something, and so gets no ending.
-    pub fn finish(self, last: Bytes, slot: Slot) {
+    pub fn finish(self, slot: Slot) {
         if self.batches.is_some() {
-            let _ = self.ending.set((last, slot));
+            let _ = self.ending.set((self.unsent.freeze(), slot));
         }
     }
 }

@@ -40,10 +40,10 @@ const WORKS: [Work; 5] = [
 struct Contender {
     client: Client,
     path: &'static str,
-    /// The first is the proxy itself.
     pids: Vec<u32>,
     samples: Samples,
     memory: Vec<f64>,
+    idle_memory: Vec<f64>,
 }
 
 impl Contender {
@@ -55,7 +55,12 @@ impl Contender {
             pids,
             samples: Samples::default(),
             memory: Vec::new(),
+            idle_memory: Vec::new(),
         }
+    }
+
+    fn mib(&self) -> f64 {
+        self.pids.iter().copied().map(private_mib).sum()
     }
 
     async fn add_round(&mut self, (_, chunks, _, clients, calls): Work, body: &Bytes) {
@@ -75,7 +80,7 @@ impl Contender {
             .await
         };
         self.samples.add_round(&self.pids, clients, 0..calls, call).await;
-        self.memory.push(private_mib(self.pids[0]));
+        self.memory.push(self.mib());
     }
 }
 
@@ -129,6 +134,7 @@ pub async fn run(peer: Option<(String, String)>, only: &str) {
             ));
         }
         let body = request(work);
+        contenders.iter_mut().for_each(|it| it.idle_memory.push(it.mib()));
         for _ in 0..ROUNDS {
             for contender in &mut contenders {
                 contender.add_round(work, &body).await;
@@ -157,4 +163,13 @@ pub async fn run(peer: Option<(String, String)>, only: &str) {
             );
         }
     }
+    let idle = |index: usize| {
+        Vec::from_iter(
+            results
+                .iter()
+                .filter_map(|(_, all)| all.get(index))
+                .flat_map(|it| it.idle_memory.clone()),
+        )
+    };
+    versus_row("Before any call", [&idle(0), &idle(2), &idle(1)], false);
 }

@@ -38,7 +38,7 @@ spec:
     - expression: >-
         request.resource.resource != 'agents' ||
         variables.named.all(name, name.startsWith('cluster/') || name in variables.before)
-      message: this namespace may use only shared models; name one as cluster/NAME
+      message: this namespace may use only shared models; write cluster/NAME in modelConfig and fallbackModelConfigs
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

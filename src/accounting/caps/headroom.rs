@@ -96,14 +96,7 @@ impl<'a> Headroom<'a> {
             }
             CapSource::Agent(..) => format!("{}, and this agent has spent {spent}", allows(cap)),
             CapSource::Team(budget, share) => match budget.cap(share.cap_period.period, unit) {
-                // The last share is all that the team has left.
-                Some(whole) if share.is_last => {
-                    format!(
-                        "{}, and the team has spent or reserved {}",
-                        allows(whole),
-                        whole.minus(cap.minus(spent))
-                    )
-                }
+                Some(whole) if share.is_last => format!("{}, and too little of that is left", allows(whole)),
                 whole => {
                     let allows = whole.map(|whole| allows(whole) + ". ").unwrap_or_default();
                     format!(
@@ -183,8 +176,7 @@ mod tests {
             )
         };
         assert!(
-            refusal(share(true))
-                .contains("It allows 9000 tokens a month, and the team has spent or reserved 8950")
+            refusal(share(true)).contains("It allows 9000 tokens a month, and too little of that is left")
         );
         assert!(
             refusal(share(false))

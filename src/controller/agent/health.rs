@@ -220,13 +220,14 @@ impl<'a> PodHealth<'a> {
     }
 
     fn progressing(&self) -> Health {
+        let namespace = self.agent.namespace_name();
         let message = if self.claim_is_pending {
             let claim = claim_name(self.agent);
-            format!("waiting for a volume; if it lasts, see `kubectl describe pvc {claim}`")
+            format!("waiting for a volume; if it lasts, see `kubectl describe pvc -n {namespace} {claim}`")
         } else {
             let name = self.agent.name_any();
             format!(
-                "waiting for the pod; if it lasts, see `kubectl describe pod -l cardinal.dev/agent={name}`"
+                "waiting for the pod; if it lasts, see `kubectl describe pod -n {namespace} -l cardinal.dev/agent={name}`"
             )
         };
         Health::reconciling(ReadyReason::Progressing, message)

@@ -6,7 +6,8 @@ use super::repricings::Repriced;
 use crate::{
     accounting::{Sku, Spend},
     api::{
-        Correction, PriceCorrection, PriceCorrectionStatus, ReadyReason, UsageRecordSpec, UsageRow, month_of,
+        Correction, PriceCorrection, PriceCorrectionStatus, ReadyReason, SHARED_PREFIX, UsageRecordSpec,
+        UsageRow, month_of,
     },
     controller::conditions::{Conditions, Health},
 };
@@ -17,19 +18,22 @@ pub(super) fn may_cover(correction: &PriceCorrection, namespace: &str, month: &s
         && (month_of(spec.from.0).as_str()..=month_of(spec.to.0).as_str()).contains(&month)
 }
 
-/// Gives each row the correction that covers it now, or none. One for the namespace goes before one for all, and
-/// then the newer before the older.
+/// Gives each row the correction that covers it now, or none. One for the namespace goes before one for all,
+/// then one for the shared model, and then the newer before the older.
 pub(super) fn apply(record: &mut UsageRecordSpec, namespace: &str, corrections: &[PriceCorrection]) {
+    let is_for_shared = |correction: &PriceCorrection| correction.spec.model.starts_with(SHARED_PREFIX);
     let correct = |row: &UsageRow, sku: Sku| {
         let covering = corrections.iter().filter(|correction| {
             let spec = &correction.spec;
             may_cover(correction, namespace, &record.month)
                 && (spec.from.0..=spec.to.0).contains(&row.day)
-                && [&*row.model, sku.model].contains(&&*spec.model)
+                && ([&*row.model, sku.model].contains(&&*spec.model)
+                    || (is_for_shared(correction) && *spec.model == *sku.model_config))
         });
         let PriceCorrection { metadata, spec, .. } = covering.max_by_key(|it| {
             (
                 it.spec.namespace.is_some(),
+                is_for_shared(it),
                 &it.metadata.creation_timestamp,
                 &it.metadata.name,
             )

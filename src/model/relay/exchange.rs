@@ -111,10 +111,10 @@ impl Exchange {
         answer.map_err(|failure| failure.fit_to_show(&model.credentials))
     }
 
-    /// The whole events that have arrived since the last call. `None` is the stream's orderly end. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
+    /// Adds the whole events that have arrived to `passed`. False is the stream's orderly end. Safe to cancel.
+    pub async fn next(&mut self, passed: &mut BytesMut) -> Result<bool, Failure> {
         let Some((frames, _)) = &mut self.stream else {
-            return Ok(None);
+            return Ok(false);
         };
         let arrived = frames.next().await.map_err(|error| {
             self.model.pool.close_idle_connections();
@@ -122,14 +122,14 @@ impl Exchange {
         })?;
         let Some(arrived) = arrived else {
             self.generation.stop();
-            return Ok(None);
+            return Ok(false);
         };
-        let mut passed = BytesMut::with_capacity(arrived.iter().map(Bytes::len).sum());
+
         for frame in &arrived {
             passed.extend_from_slice(&self.read(frame));
         }
         self.reply.forget_content();
-        Ok(Some(passed.freeze()))
+        Ok(true)
     }
 
     /// Whether the model has stopped writing, so that the stream is about to end.

@@ -21,7 +21,7 @@ pub(super) enum TurnOutcome {
     },
     /// `note` says why the caller is asked again, if it is.
     Paused {
-        request: hitl::Request,
+        request: Box<hitl::Request>,
         note: Option<String>,
     },
     /// It is still working, and another runtime goes on with it.

@@ -231,6 +231,17 @@ async fn no_way_round_a_budget_works_on_a_shared_model_under_a_cluster_budget() 
         )
         .await;
     until_status(&successor, 200).await;
+    let today = cardinal::accounting::utc_day(jiff::Timestamp::now());
+    let (from, pricing) = (today.yesterday().unwrap(), priced(2000)["pricing"].take());
+    let correction = json!({"model": "cluster/guarded", "from": from, "to": today, "pricing": pricing, "reason": "Too low."});
+    system
+        .apply(&[resource("PriceCorrection", "guarded", correction, json!({}))])
+        .await;
+    system
+        .until("clusterbudget/tenants", |it| {
+            used(it) == (billed + 110) as f64 / 500.0
+        })
+        .await;
     system
         .patch("clustermodelconfig/guarded", json!({"spec": {"suspend": true}}))
         .await;
@@ -241,7 +252,9 @@ async fn no_way_round_a_budget_works_on_a_shared_model_under_a_cluster_budget() 
         .await;
     assert_eq!(call(&successor).await, 403);
     system
-        .kubectl("delete clustermodelconfig/guarded clusterbudget/tenants --timeout=140s")
+        .kubectl(
+            "delete clustermodelconfig/guarded clusterbudget/tenants pricecorrection/guarded --timeout=140s",
+        )
         .await;
     assert_eq!(team.filed_tokens().await, billed + 110);
     assert!(!usage("-A -o csv").await.contains("model.guarded"));

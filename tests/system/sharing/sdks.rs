@@ -126,9 +126,9 @@ async fn the_real_model_answers_three_sdks_through_the_proxy_and_its_own_counts_
             models.push(model);
         }
     }
+    let output = regex::Regex::new(r#""(?:completion_tokens|output_tokens|eval_count)":(\d+)"#).unwrap();
     for (result, model) in run(&jobs).await.iter().zip(models) {
         let (got, usage) = (result.to_string(), model.usage().await);
-        let output = regex::Regex::new(r#""(?:completion_tokens|output_tokens|eval_count)":(\d+)"#).unwrap();
         let counted = output.captures_iter(&got).last().map(|found| found[1].to_owned());
         assert!(
             got.contains("Paris") && usage["inputTokens"].as_u64() > Some(10),

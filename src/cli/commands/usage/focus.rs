@@ -190,7 +190,11 @@ impl Line {
             sub_account_name: namespace.clone(),
             resource_id: format!("{namespace}/{agent}"),
             resource_name: agent.clone(),
-            resource_type: "Agent",
+            resource_type: if agent.starts_with(crate::bundle::SERVICE_ACCOUNT_PREFIX) {
+                "ServiceAccount"
+            } else {
+                "Agent"
+            },
             tags: subject.tags.clone(),
             model_config: inert(subject.model_config.clone()),
             is_stale,

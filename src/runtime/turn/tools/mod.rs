@@ -97,7 +97,7 @@ impl<'a> ToolRunner<'a> {
         self.journal.memory().lower_to(TASK_BYTES);
         if let Some(request) = self.round().request() {
             return Ok(Some(TurnOutcome::Paused {
-                request,
+                request: Box::new(request),
                 note: self.note.take(),
             }));
         }
