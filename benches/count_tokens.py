@@ -19,6 +19,6 @@ def prompt(request: dict[str, Any]) -> str:
     return text + "<|im_start|>assistant\n"
 
 
-tokenizer = Tokenizer.from_file(sys.argv[1])
+tokenizer = Tokenizer.from_file(sys.argv[1]).compile()
 for line in sys.stdin:
     print(len(tokenizer.encode(prompt(json.loads(line))).ids), flush=True)

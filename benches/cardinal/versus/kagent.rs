@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::{
     client::Client,
     cluster::{NODE, Namespace},
-    eventually,
+    eventually, free_port,
     postgres::Postgres,
     process::{Process, execute, stdout},
     provider::Provider,
@@ -32,12 +32,7 @@ impl Kagent {
         provider: &Provider,
         mut tools: Value,
     ) -> Option<(Process, Client)> {
-        let port = std::net::TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port()
-            .to_string();
+        let port = free_port();
         let client = Client::new(&format!("http://127.0.0.1:{port}"));
         tools["model"] = json!({"type": "openai", "model": "m", "base_url": format!("{}/v1", provider.url)});
         (tools["instruction"], tools["stream"]) = ("Be brief.".into(), true.into());

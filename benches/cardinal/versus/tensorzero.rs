@@ -2,19 +2,14 @@
 
 use std::{path::Path, process::Command};
 
-use crate::support::{eventually, process::Process};
+use crate::support::{eventually, free_port, process::Process};
 
 pub const PATH: &str = "/openai/v1/chat/completions";
 pub const MODEL: &str = "tensorzero::model_name::shared";
 
 /// The gateway, and then Valkey.
 pub async fn serve(python: &str, valkey: &str, dir: &Path, provider: &str) -> Vec<Process> {
-    let port = std::net::TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
-        .to_string();
+    let port = free_port();
     let mut command = Command::new(valkey);
     command.args(["--bind", "127.0.0.1", "--port", &port, "--save", ""]);
     let valkey = Process::of(command, dir);

@@ -107,3 +107,73 @@ fn on_day(budget: &dyn AnyBudget, spent: Charge, day: Date, today: Date) -> Peri
         month: Some(period_charge(day.first_of_month())),
     }
 }
+
+#[test]
+fn a_correction_gives_back_no_more_of_a_pods_own_rows_than_such_pods_were_charged() {
+    use crate::{
+        accounting::{Attribution, Cost, CostSource},
+        api::{Account, ClusterBudget, Correction, UsageRow},
+    };
+    use serde_json::json;
+
+    let today = jiff::civil::date(2027, 1, 6);
+    let budget = json!({"metadata": {"name": "all", "uid": "id"}, "spec": {"namespaceSelector": {}, "perMonth": {"cost": 100}}});
+    let budget: ClusterBudget = serde_json::from_value(budget).unwrap();
+    let cost = |amount: u64| Cost {
+        amount: Amount::scaled(amount, 0),
+        currency: "USD".into(),
+        source: CostSource::Estimate,
+    };
+    let row = |store: &str, claimed: u64| {
+        let row = UsageRow {
+            day: today,
+            model: "m".into(),
+            attribution: 0,
+            store: store.into(),
+            revision: 1,
+            ephemeral: false,
+            spend: Spend {
+                cost: Some(cost(claimed)),
+                ..Spend::default()
+            },
+            correction: Some(Correction {
+                name: "cheaper".into(),
+                cost: cost(1),
+            }),
+        };
+        Repriced::of(
+            row,
+            Attribution {
+                budgets: vec![budget.id().into()],
+                ..Default::default()
+            },
+        )
+    };
+    let charged = |amount| {
+        on_day(
+            &budget,
+            Charge {
+                tokens: 0,
+                cost: Amount::scaled(amount, 0),
+            },
+            today,
+            today,
+        )
+    };
+    let account = |agent: &str, amount| Account {
+        agent: agent.into(),
+        charged: charged(amount),
+        ..Default::default()
+    };
+    let mut status = BudgetStatus {
+        accounts: vec![account("team/liar", 3), account("system/model.shared", 90)],
+        ..Default::default()
+    };
+    correct(
+        &mut status,
+        &budget,
+        &[row("own", 1_000_000), row("cluster/store", 11)],
+        today,
+    );
+    assert_eq!(status.credited, charged(3 + 10));
+}

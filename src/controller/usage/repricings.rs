@@ -19,6 +19,16 @@ pub struct Repriced {
 }
 
 impl Repriced {
+    #[cfg(test)]
+    pub fn of(row: UsageRow, attribution: Attribution) -> Self {
+        Self {
+            row,
+            attribution,
+            namespace: String::new(),
+            namespace_labels: Labels::new(),
+        }
+    }
+
     pub fn spender(&self) -> Spender<'_> {
         Spender {
             namespace: &self.namespace,

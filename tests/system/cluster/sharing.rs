@@ -9,7 +9,7 @@ use super::{
 };
 use crate::support::{
     agent,
-    client::{Client, state, status_text, verdict},
+    client::{Client, message, state, status_text, verdict},
     cluster::{Namespace, condition},
     eventually, list,
     process::{stderr, stdout},
@@ -242,6 +242,54 @@ async fn no_way_round_a_budget_works_on_a_shared_model_under_a_cluster_budget() 
             used(it) == (billed + 110) as f64 / 500.0
         })
         .await;
+
+    // A Budget binds a namespace that has no Agent.
+    sibling
+        .apply(&[resource(
+            "Budget",
+            "own",
+            json!({"perMonth": {"tokens": 700}}),
+            json!({}),
+        )])
+        .await;
+    sibling
+        .until("budget/own", |it| condition(it, "Ready")["status"] == "True")
+        .await;
+    until_status(&sibling.model_client("guarded", "default").await, 402).await;
+    sibling
+        .until("budget/own", |it| (330.0..=700.0).contains(&used(it)))
+        .await;
+
+    // An Agent that gives up its own key keeps what it spent with it.
+    stranger
+        .apply(&[stranger.model(priced(1000)), agent("helper", json!({}))])
+        .await;
+    stranger
+        .kubectl("label namespace stranger department=tenants")
+        .await;
+    for spec in [agent("helper", json!({})), helper[0].clone()] {
+        stranger.apply(&[spec]).await;
+        stranger.ready("helper").await;
+        let client = stranger.client("helper").await;
+        eventually("an answer", async || {
+            let answer = client
+                .request("SendMessage", message("Hi"))
+                .send()
+                .await
+                .ok()?
+                .text()
+                .await
+                .ok()?;
+            answer.contains("TASK_STATE_COMPLETED").then_some(())
+        })
+        .await;
+    }
+    eventually("both calls", async || {
+        (stranger.filed_tokens().await == 220).then_some(())
+    })
+    .await;
+    assert_eq!(stranger.provider.billed_tokens(), 110);
+
     system
         .patch("clustermodelconfig/guarded", json!({"spec": {"suspend": true}}))
         .await;

@@ -11,7 +11,7 @@ use crate::support::{
     REASON, USAGE,
     client::{Client, answer, follow_up, state},
     cluster::{NODE, state_dir},
-    eventually,
+    eventually, free_port,
     process::{Laptop, Process, tool},
     provider::Api,
     proxy,
@@ -84,12 +84,7 @@ async fn llama_cpp_answers_and_is_cut_on_all_three_of_its_apis() {
             && &magic == b"GGUF"
     };
     let weights = blobs.map(|blob| blob.path()).find(is_gguf).unwrap();
-    let port = std::net::TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
-        .to_string();
+    let port = free_port();
     let mut command = Command::new(tool("llama/bin/llama-server"));
     command.args([
         "--offline",

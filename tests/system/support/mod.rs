@@ -80,3 +80,9 @@ pub async fn listen(host: &str) -> (TcpListener, String) {
     let url = format!("http://{host}:{}", listener.local_addr().unwrap().port());
     (listener, url)
 }
+
+/// For a program that cannot be told to pick its own.
+pub fn free_port() -> String {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap().port().to_string()
+}
