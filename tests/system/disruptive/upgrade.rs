@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::{
     agent,
     client::{approve, follow_up, state},
-    cluster::{CONTROLLER_PODS, Namespace},
+    cluster::Namespace,
     process::{execute, stdout, tool},
     provider::Reply,
 };
@@ -55,7 +55,7 @@ async fn tasks_and_totals_survive_an_upgrade_a_rollback_and_an_uninstall() {
             helm(change).await;
         }
         namespace
-            .until(CONTROLLER_PODS, |pods| {
+            .until("pods", |pods| {
                 pods["items"][1].is_null() && pods["items"][0]["spec"]["containers"][0]["image"] == image
             })
             .await;

@@ -25,7 +25,7 @@ use crate::support::{
     shared_model::shared_model,
 };
 
-const MODELS: [&str; 2] = ["on-volume", "on-database"];
+const MODELS: [&str; 2] = ["lone", "replicated"];
 /// The last is deleted and made again.
 const TEAMS: [&str; 3] = ["wide", "narrow", "doomed"];
 const CALLERS: u64 = 36;
@@ -91,7 +91,7 @@ async fn each_billed_call_is_on_record_once_and_no_cap_is_passed() {
     let teams = join_all(TEAMS.map(|name| Team::found(name, tools.resource("tools", json!({}))))).await;
     teams[1].cap(cap).await;
     let faults = Faults::new(
-        (&system, vec!["model.on-volume", "model.on-database"]),
+        (&system, vec!["model.lone", "model.replicated"]),
         database,
         bill.clone(),
         Vec::new(),
