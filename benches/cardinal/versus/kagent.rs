@@ -32,7 +32,7 @@ impl Kagent {
         provider: &Provider,
         mut tools: Value,
     ) -> Option<(Process, Client)> {
-        let port = free_port();
+        let port = free_port().to_string();
         let client = Client::new(&format!("http://127.0.0.1:{port}"));
         tools["model"] = json!({"type": "openai", "model": "m", "base_url": format!("{}/v1", provider.url)});
         (tools["instruction"], tools["stream"]) = ("Be brief.".into(), true.into());

@@ -9,7 +9,7 @@ pub const MODEL: &str = "tensorzero::model_name::shared";
 
 /// The gateway, and then Valkey.
 pub async fn serve(python: &str, valkey: &str, dir: &Path, provider: &str) -> Vec<Process> {
-    let port = free_port();
+    let port = free_port().to_string();
     let mut command = Command::new(valkey);
     command.args(["--bind", "127.0.0.1", "--port", &port, "--save", ""]);
     let valkey = Process::of(command, dir);

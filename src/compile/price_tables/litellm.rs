@@ -1,9 +1,10 @@
 //! LiteLLM's `model_prices_and_context_window.json`, whose prices are by the token.
 
+use jiff::{Timestamp, civil::Date};
 use serde_json::{Map, Value};
 
 use super::{PriceQuery, Quote, Rates, TokenKind, amount, not_found};
-use crate::accounting::Amount;
+use crate::accounting::{Amount, utc_day};
 
 /// What a call of Cardinal's can be charged for, beside plain tokens.
 const LEFT_OUT: [&str; 4] = [
@@ -26,6 +27,7 @@ pub(super) fn quote(models: &Map<String, Value>, query: &PriceQuery) -> Result<Q
         .get_key_value(query.model)
         .filter(|(_, model)| is_providers(model)));
     let (entry, model) = found.ok_or_else(|| not_found(query, models.keys().map(String::as_str)))?;
+    let model = &on_day(model, query.day);
     let mut rates = Rates::default();
     add_fields(&mut rates, entry, model, 0)?;
     for tier in model["tiered_pricing"].as_array().into_iter().flatten() {
@@ -49,6 +51,25 @@ pub(super) fn quote(models: &Map<String, Value>, query: &PriceQuery) -> Result<Q
             .map(|field| format!("its price {field} is left out"))
             .collect(),
     })
+}
+
+/// With the changes of price that are scheduled for that day or earlier. A null takes a price away.
+fn on_day(model: &Value, day: Date) -> Value {
+    let changes = model["scheduled_pricing"].as_array().into_iter().flatten();
+    let mut due: Vec<(Timestamp, _)> = changes
+        .filter_map(|change| {
+            Some((
+                change["effective_at"].as_str()?.parse().ok()?,
+                change.as_object()?,
+            ))
+        })
+        .filter(|(time, _)| utc_day(*time) <= day)
+        .collect();
+    due.sort_by_key(|(time, _)| *time);
+    let mut fields = model.as_object().cloned().unwrap_or_default();
+    fields.extend(due.into_iter().flat_map(|(_, change)| change.clone()));
+    fields.retain(|_, value| !value.is_null());
+    fields.into()
 }
 
 fn add_fields(rates: &mut Rates, entry: &str, fields: &Value, above_input_tokens: u64) -> Result<(), String> {

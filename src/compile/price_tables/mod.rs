@@ -177,6 +177,18 @@ mod tests {
     }
 
     #[test]
+    fn a_scheduled_price_holds_from_its_day() {
+        let change = |day: &str, price: f64| json!({"effective_at": format!("{day}T08:00:00Z"), "input_cost_per_token": price, "cache_read_input_token_cost": null});
+        let schedule = [
+            change("2027-01-16", 9e-6),
+            change("2027-01-15", 3e-6),
+            change("2027-01-01", 2e-6),
+        ];
+        let table = json!({"m": {"input_cost_per_token": 1e-6, "output_cost_per_token": 5e-6, "cache_read_input_token_cost": 1e-7, "scheduled_pricing": schedule}});
+        assert_eq!(ask(&table, "m", None), Ok((plain("3", "5"), 0)));
+    }
+
+    #[test]
     fn the_price_is_the_days_and_the_dearest_hours_and_an_unclear_provider_is_asked_for() {
         let prices = |price: u64| json!({"input_mtok": price, "output_mtok": price});
         let model =

@@ -8,17 +8,9 @@ mod tool_servers;
 use std::{path::Path, process::Command};
 
 use crate::support::{
-    eventually,
+    eventually, free_port,
     process::{Process, tool},
 };
-
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
-}
 
 fn in_repository(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))

@@ -84,7 +84,7 @@ async fn llama_cpp_answers_and_is_cut_on_all_three_of_its_apis() {
             && &magic == b"GGUF"
     };
     let weights = blobs.map(|blob| blob.path()).find(is_gguf).unwrap();
-    let port = free_port();
+    let port = free_port().to_string();
     let mut command = Command::new(tool("llama/bin/llama-server"));
     command.args([
         "--offline",

@@ -82,7 +82,7 @@ pub async fn listen(host: &str) -> (TcpListener, String) {
 }
 
 /// For a program that cannot be told to pick its own.
-pub fn free_port() -> String {
+pub fn free_port() -> u16 {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    listener.local_addr().unwrap().port().to_string()
+    listener.local_addr().unwrap().port()
 }
