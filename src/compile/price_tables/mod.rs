@@ -184,7 +184,7 @@ mod tests {
             change("2027-01-15", 3e-6),
             change("2027-01-01", 2e-6),
         ];
-        let table = json!({"m": {"input_cost_per_token": 1e-6, "output_cost_per_token": 5e-6, "cache_read_input_token_cost": 1e-7, "scheduled_pricing": schedule}});
+        let table = json!({"m": {"litellm_provider": "acme", "input_cost_per_token": 1e-6, "output_cost_per_token": 5e-6, "cache_read_input_token_cost": 1e-7, "scheduled_pricing": schedule}});
         assert_eq!(ask(&table, "m", None), Ok((plain("3", "5"), 0)));
     }
 
