@@ -2,7 +2,7 @@
 FROM rust:1.100-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --locked --profile dist && scripts/image --rootfs /rootfs target/dist/cardinal
+RUN scripts/build --profile dist && scripts/image --rootfs /rootfs target/dist/cardinal
 
 FROM scratch
 COPY --from=build /rootfs /

@@ -9,7 +9,7 @@ QUICK_ARCHIVE := $(TARGET)/cardinal-quick-image.tar
 in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(2)']"
 
 BENCH := CARDINAL_PROGRAM=$(abspath $(TARGET))/dist/cardinal cargo bench --locked --bench cardinal
-LOCAL_SECTIONS := speed memory proxy growth storage replicas interfaces tokenizer trees commands
+LOCAL_SECTIONS := speed memory proxy growth storage replicas interfaces tokenizer trees commands containers
 CLUSTER_SECTIONS := installed fleet fleet-growth floor-growth idle bill pods
 SECTIONS := $(LOCAL_SECTIONS) $(CLUSTER_SECTIONS)
 KAGENT := --kagent-runtime=$(KAGENT_RUNTIME) --kagent-controller=$(KAGENT_CONTROLLER) --kagent-crds=$(KAGENT_CRDS)
@@ -63,12 +63,12 @@ conformance: ## Run the A2A compatibility kit; KIT is its folder, with its .venv
 	cargo test --locked --bench cardinal -- conformance $(KIT)
 
 image: ## Build the image as an archive, with no Docker; IMAGE names it
-	cargo build --locked --profile dist
+	scripts/build --profile dist
 	scripts/image $(IMAGE) $(ARCHIVE) $(TARGET)/dist/cardinal
 	@echo "$(IMAGE) is in $(ARCHIVE)"
 
 quick-image:
-	cargo build --locked --release --config profile.release.package.cardinal.opt-level=0
+	scripts/build --release --config profile.release.package.cardinal.opt-level=0
 	scripts/image localhost/cardinal:$(VERSION) $(QUICK_ARCHIVE) $(TARGET)/release/cardinal
 
 generate: ## Rewrite the CRDs and snapshots from the Rust types

@@ -1110,7 +1110,9 @@ spec:
                       rule: >-
                         self.matches('^([0-9]{1,4}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?([0-9]{1,5}ms)?$') && self.matches('[1-9]')
                   env:
-                    description: Environment variables, such as `HTTPS_PROXY` and `NO_PROXY`.
+                    description: >-
+                      Environment variables for Cardinal's container, such as `HTTPS_PROXY` and
+                      `NO_PROXY`.
                     items:
                       description: An environment variable.
                       properties:
@@ -1206,8 +1208,9 @@ spec:
                     type: integer
                   resources:
                     description: >-
-                      The container's resources. What is left out defaults to requests of 10m CPU and
-                      32Mi, and a limit of 512Mi, as far as the namespace's LimitRanges allow.
+                      The resources of Cardinal's container. What is left out defaults to requests of
+                      10m CPU and 32Mi, and a limit of 512Mi, as far as the namespace's LimitRanges
+                      allow.
                     properties:
                       limits:
                         additionalProperties:
@@ -1255,6 +1258,12 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a whole number from 1 to 2147483647
                       rule: int(self) >= 1 && int(self) <= 2147483647
+                  runtimeClassName:
+                    description: The pod's RuntimeClass, such as a sandbox for a `container`.
+                    example: my-name
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
                   serviceAccountAnnotations:
                     additionalProperties:
                       type: string
@@ -2036,7 +2045,7 @@ spec:
                     type: object
                 type: object
               conditions:
-                description: "`Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop. `BudgetExhausted` says that its own or its team's budget is spent, `Degraded` that recent tasks mostly fail, and `StorageLow` that its volume is 80% full. Those three leave `Ready` true."
+                description: "`Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop. `BudgetExhausted` says that its own or its team's budget is spent, `Degraded` that recent tasks mostly fail, and `StorageLow` that its volume is 80% full. Those three leave `Ready` true, as do a container's `CallsUnattributed` and `ImageExposed`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -35,6 +35,7 @@ jobs:
       - run: tar -czf cardinal-${{ matrix.platform }}.tar.gz LICENSE -C target/dist cardinal
       - if: runner.os == 'Linux'
         run: |
+          scripts/build --profile dist
           scripts/image "$REGISTRY/cardinal:${GITHUB_REF_NAME#v}-${{ matrix.platform }}" \
             image-${{ matrix.platform }}.tar target/dist/cardinal
       - uses: actions/upload-artifact@v5

@@ -156,7 +156,7 @@ pub async fn run(kit: &str) {
         path_prefix: String::new(),
     };
     let store = Store::sqlite(&pod.dir.path().join("data"), WhenLocked::Fail).unwrap();
-    let runtime = Runtime::start(store, load(bundle)).await;
+    let runtime = Runtime::start(store, load(bundle), None).await;
     let scripted = Server {
         methods: Box::new(Scripted(runtime.clone())),
         runtime,
@@ -164,8 +164,7 @@ pub async fn run(kit: &str) {
     };
     tokio::spawn(server::serve(
         scripted,
-        listener,
-        None,
+        listener.into(),
         std::future::pending(),
         std::future::pending(),
     ));

@@ -8,6 +8,7 @@ mod bill;
 mod budgets;
 mod commands;
 mod conformance;
+mod containers;
 mod growth;
 mod idle;
 mod interfaces;
@@ -49,6 +50,7 @@ async fn main() {
         "tokenizer" => budgets::tokenizer().await,
         "trees" => budgets::trees().await,
         "commands" => commands::run().await,
+        "containers" => containers::run().await,
         "installed" => versus::installed::run(&kagent).await,
         "fleet" => versus::fleet::run(&kagent).await,
         "fleet-growth" => versus::fleet::growth(Maker::Cardinal, &kagent).await,

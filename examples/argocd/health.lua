@@ -1,4 +1,4 @@
--- Argo CD's health check for cardinal.dev's Agents and Budgets.
+-- Argo CD's health check for cardinal.dev's Agents, Budgets and ToolServers.
 local status = obj.status or {}
 local conditions = {}
 for _, condition in ipairs(status.conditions or {}) do

@@ -27,6 +27,8 @@ pub const DELEGATION: &str = "cardinal.dev/delegation";
 pub const REASON: &str = "cardinal.dev/reason";
 /// On an ending: a `Degraded`.
 pub const DEGRADED: &str = "cardinal.dev/degraded";
+/// On an ending: how many model calls may have been the task's, and are booked apart from it.
+pub const UNATTRIBUTED_CALLS: &str = "cardinal.dev/unattributedCalls";
 /// On a working task: a `Spend`, of its own calls that have ended.
 pub const RUNNING: &str = "cardinal.dev/running";
 
@@ -47,10 +49,12 @@ pub enum Reason {
     Suspended,
     NotConfigured,
     MemoryLimit,
+    /// A container said that the task failed, or refused it.
+    ImageError,
 }
 
 impl Reason {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::OutputLimit,
         Self::BudgetExceeded,
         Self::DepthExceeded,
@@ -62,6 +66,7 @@ impl Reason {
         Self::Suspended,
         Self::NotConfigured,
         Self::MemoryLimit,
+        Self::ImageError,
     ];
 }
 

@@ -104,6 +104,15 @@ fn encoded_bytes(parts: &[Part]) -> usize {
     parts.iter().map(|part| FRAME_BYTES + of_part(part)).sum()
 }
 
+/// What the parts say, without a model's thinking.
+pub fn words_of(parts: &[Part]) -> String {
+    parts
+        .iter()
+        .filter(|part| !part.is_thought())
+        .filter_map(|part| part.text.as_deref())
+        .collect()
+}
+
 /// The text parts, joined by `separator`.
 pub fn text_of(parts: &[Part], separator: &str) -> String {
     parts
@@ -151,6 +160,12 @@ pub struct Artifact {
     #[serde(deserialize_with = "or_default")]
     pub artifact_id: String,
     pub parts: Vec<Part>,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "String::is_empty")]
+    pub description: String,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Map::is_empty")]
+    pub metadata: Metadata,
 }
 
 impl Message {
@@ -174,6 +189,48 @@ impl Message {
 }
 
 impl Artifact {
+    pub fn new(id: &str, parts: Vec<Part>) -> Self {
+        Self {
+            artifact_id: id.into(),
+            parts,
+            ..Self::default()
+        }
+    }
+
+    /// Its text, if it has nothing else but its id.
+    pub fn plain_text(&self) -> Option<&str> {
+        let [
+            Part {
+                text: Some(text),
+                metadata,
+                media_type: None,
+                filename: None,
+                ..
+            },
+        ] = &self.parts[..]
+        else {
+            return None;
+        };
+        let is_bare = metadata.is_empty()
+            && self.metadata.is_empty()
+            && self.name.is_empty()
+            && self.description.is_empty();
+        is_bare.then_some(text)
+    }
+
+    /// What has been written since `earlier`, if that is all that differs.
+    fn continuation_of(&self, earlier: &Self) -> Option<Self> {
+        let ((last, before), (old_last, old_before)) =
+            (self.parts.split_last()?, earlier.parts.split_last()?);
+        let more = last.text.as_deref()?.strip_prefix(old_last.text.as_deref()?)?;
+        let part = Part {
+            metadata: last.metadata.clone(),
+            ..Part::text(more)
+        };
+        (before == old_before && last.metadata == old_last.metadata)
+            .then(|| Self::new(&self.artifact_id, vec![part]))
+    }
+
     /// A chunk's first text goes on from the last one. Its other parts stay apart.
     fn append(&mut self, parts: Vec<Part>) {
         let mut parts = parts.into_iter().peekable();
@@ -253,17 +310,47 @@ impl Task {
                 self.status = update.status;
                 self.metadata.extend(update.metadata);
             }
-            Event::ArtifactUpdate(ArtifactUpdate { artifact, append, .. }) => {
-                match self
-                    .artifacts
-                    .iter_mut()
-                    .find(|known| known.artifact_id == artifact.artifact_id)
-                {
-                    Some(known) if append => known.append(artifact.parts),
-                    Some(known) => *known = artifact,
-                    None => self.artifacts.push(artifact),
-                }
-            }
+            Event::ArtifactUpdate(update) => self.put_artifact(update.artifact, update.append),
+        }
+    }
+
+    /// The smallest update that gives the task this artifact. `None` if it has it.
+    pub fn update_to(&self, artifact: Artifact) -> Option<ArtifactUpdate> {
+        let known = self
+            .artifacts
+            .iter()
+            .find(|known| known.artifact_id == artifact.artifact_id);
+        // A server may keep apart the chunks that are joined here.
+        let is_same = |known: &Artifact| {
+            known.parts == artifact.parts
+                || ([known, &artifact]
+                    .iter()
+                    .flat_map(|it| &it.parts)
+                    .all(|part| part.text.is_some())
+                    && words_of(&known.parts) == words_of(&artifact.parts))
+        };
+        if known.is_some_and(is_same) {
+            return None;
+        }
+        let more = known.and_then(|known| artifact.continuation_of(known));
+        Some(ArtifactUpdate {
+            task_id: self.id.clone(),
+            context_id: self.context_id.clone(),
+            append: more.is_some(),
+            artifact: more.unwrap_or(artifact),
+            last_chunk: false,
+        })
+    }
+
+    pub fn put_artifact(&mut self, artifact: Artifact, append: bool) {
+        match self
+            .artifacts
+            .iter_mut()
+            .find(|known| known.artifact_id == artifact.artifact_id)
+        {
+            Some(known) if append => known.append(artifact.parts),
+            Some(known) => *known = artifact,
+            None => self.artifacts.push(artifact),
         }
     }
 

@@ -5,7 +5,7 @@
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use super::{ArtifactUpdate, Event, Message, Part, Task};
+use super::{ArtifactUpdate, Event, Message, Task};
 
 pub const EXTENSIONS_HEADER: &str = "x-a2a-extensions";
 
@@ -157,9 +157,7 @@ pub fn text_chunk_down(event: &Event) -> Option<impl Serialize> {
     else {
         return None;
     };
-    let [Part { text: Some(text), .. }] = &artifact.parts[..] else {
-        return None;
-    };
+    let text = artifact.plain_text()?;
     let artifact = Artifact {
         artifact_id: &artifact.artifact_id,
         parts: [Text { text }],

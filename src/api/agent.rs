@@ -4,9 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, AgentBudget, AgentStatus, BoundedInt, ClusterModelConfig, Duration, HttpUrl, LongString,
-    ModelName, NamespaceName, ObjectName, Postgres, PushNotifications, ShortString, Storage, ToolRef,
-    Workload,
+    Access, AgentBudget, AgentContainer, AgentStatus, BoundedInt, ClusterModelConfig, Duration, HttpUrl,
+    LongString, ModelName, NamespaceName, ObjectName, Postgres, PushNotifications, ShortString, Storage,
+    ToolRef, ToolServer, Workload, hosted_tools_of,
     scalars::{SERVICE_NAME, unique},
     stands_in_for,
 };
@@ -44,6 +44,14 @@ use super::{
         "rule": "!(has(self.storage) && has(self.storage.ephemeral) && has(self.budget) && (has(self.budget.perDay) || has(self.budget.perMonth)))",
         "message": "budget.perDay and budget.perMonth need storage that outlives the pod, which ephemeral does not",
     },
+    {
+        "rule": "has(self.systemMessage) != has(self.container)",
+        "message": "set exactly one of systemMessage and container",
+    },
+    {
+        "rule": "!has(self.container) || !(has(self.tools) || has(self.promptSources) || has(self.outputSchema) || has(self.fallbackModelConfigs) || has(self.maxToolResultBytes) || (has(self.askUser) && self.askUser))",
+        "message": "a container runs its own loop, so it takes no tools, promptSources, outputSchema, fallbackModelConfigs, maxToolResultBytes or askUser",
+    },
     replicas_rule(),
 ]))]
 #[serde(rename_all = "camelCase")]
@@ -51,8 +59,12 @@ pub struct AgentSpec {
     /// What the agent does. It goes on the public Agent Card.
     pub description: LongString,
     /// The instructions that the model gets before every conversation.
+    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 200_000))]
-    pub system_message: String,
+    pub system_message: Option<String>,
+    /// An image of your own that serves A2A, in place of `systemMessage` and `tools`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<Box<AgentContainer>>,
     /// ConfigMaps of this namespace from which `systemMessage` takes fragments, by
     /// `{{include "ALIAS/KEY"}}`. Without any, the message is plain text.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -71,7 +83,7 @@ pub struct AgentSpec {
     /// Lets callers ask to be notified when a task ends or pauses.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub push_notifications: Option<PushNotifications>,
-    /// The skills on the Agent Card. Defaults to one skill made from the name and description.
+    /// The skills on the Agent Card. Defaults to a container's own, or to one skill made from the name and description.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(
         length(max = 64),
@@ -123,15 +135,54 @@ pub(super) fn replicas_rule() -> serde_json::Value {
     })
 }
 
+impl AgentSpec {
+    /// For what is deployed as an Agent is, and runs no tasks.
+    pub(super) fn of_stand_in(deployment: Workload) -> Self {
+        Self {
+            description: LongString(String::new()),
+            system_message: None,
+            container: None,
+            prompt_sources: Vec::new(),
+            model_config: ModelName(String::new()),
+            fallback_model_configs: Vec::new(),
+            output_schema: None,
+            push_notifications: None,
+            skills: Vec::new(),
+            tools: Vec::new(),
+            ask_user: false,
+            max_tool_result_bytes: None,
+            max_running_tasks: None,
+            budget: None,
+            card: None,
+            access: Some(Access::default()),
+            storage: None,
+            deployment: Some(deployment),
+            suspend: false,
+        }
+    }
+}
+
 impl Agent {
     /// The ClusterModelConfig's name, if this is its stand-in.
     pub fn stands_in_for(&self) -> Option<&str> {
         stands_in_for(self.metadata.name.as_deref()?)
     }
 
-    /// The object that people see: the Agent, or the ClusterModelConfig that it stands in for.
+    /// The ToolServer's name, if this is its stand-in.
+    pub fn hosted_tools(&self) -> Option<&str> {
+        hosted_tools_of(self.metadata.name.as_deref()?)
+    }
+
+    /// The object that people see: the Agent, or what it stands in for.
     pub fn reference(&self) -> ObjectReference {
         let own = self.object_ref(&());
+        if let Some(name) = self.hosted_tools() {
+            return ObjectReference {
+                kind: Some(ToolServer::kind(&()).into()),
+                name: Some(name.into()),
+                ..own
+            };
+        }
         match self.stands_in_for() {
             Some(name) => ObjectReference {
                 kind: Some(ClusterModelConfig::kind(&()).into()),
@@ -220,6 +271,14 @@ impl Agent {
                 &*it.name,
             )
         })
+    }
+
+    /// The names of the ToolServers that it uses.
+    pub fn tool_servers(&self) -> impl Iterator<Item = &str> {
+        self.spec
+            .tools
+            .iter()
+            .filter_map(|tool| Some(&*tool.server.as_ref()?.name))
     }
 
     /// Whether no controller has reported on it yet.

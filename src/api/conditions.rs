@@ -54,6 +54,13 @@ pub enum ReadyReason {
     ToolServerUnavailable,
     ToolNotFound,
     AgentUnavailable,
+    // A team's own image.
+    ImageCrashing,
+    ImageNotListening,
+    ImageNotA2A,
+    ImageNotMCP,
+    // A ToolServer's.
+    Unused,
 
     // A Budget's.
     Enforced,

@@ -214,6 +214,22 @@ impl ModelConfigSpec {
             || host.ends_with(".openai.azure.com")
     }
 
+    /// Whether it signs in with the cloud identity of its pod.
+    pub fn uses_workload_identity(&self) -> bool {
+        let has_credentials = match (self.provider, &self.bedrock, &self.vertex_ai) {
+            (Provider::AzureOpenAI, ..) => false,
+            (_, Some(bedrock), _) => bedrock.access_key_id_secret_ref.is_some(),
+            (.., Some(vertex)) => vertex.credentials_secret_ref.is_some(),
+            _ => true,
+        };
+        !has_credentials && !self.has_key() && self.shared_model().is_none()
+    }
+
+    pub fn has_key(&self) -> bool {
+        let is_key = |header: &Header| ["authorization", "api-key"].contains(&&*header.name.to_lowercase());
+        self.api_key_secret_ref.is_some() || self.headers.iter().any(is_key)
+    }
+
     pub fn effort(&self) -> Option<Effort> {
         self.reasoning.as_ref()?.effort
     }

@@ -94,6 +94,8 @@ text!(SecretKey, {"maxLength": 253, "pattern": r"^\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]
 text!(HeaderName, {"maxLength": 128, "pattern": "^[-_A-Za-z0-9]+$"});
 text!(HeaderValue, {"maxLength": 4096, "pattern": "^[ -~]*$"});
 text!(LabelValue, {"maxLength": 63, "pattern": "^([A-Za-z0-9]([-_.A-Za-z0-9]*[A-Za-z0-9])?)?$"});
+text!(ImageName, {"example": "registry.example.com/reviewer:3", "maxLength": 512, "pattern": "^[!-~]+$"});
+text!(UrlPath, {"example": "/mcp", "maxLength": 1024, "pattern": "^/[-/._~%A-Za-z0-9]*$"});
 text!(ToolName, {"minLength": 1, "maxLength": 128});
 text!(ShortString, {"minLength": 1, "maxLength": 256});
 text!(LongString, {"minLength": 1, "maxLength": 4096});

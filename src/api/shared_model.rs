@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Access, Agent, AgentSpec, AgentStatus, BoundedInt, LabelValue, LongString, ModelConfigSpec, ModelName,
-    Selector, ServiceName, ShortString, Storage, Workload, providers::provider_rules,
+    Agent, AgentSpec, AgentStatus, BoundedInt, LabelValue, LongString, ModelConfigSpec, ModelName, Selector,
+    ServiceName, ShortString, Storage, Workload, providers::provider_rules,
 };
 
 /// Before a ClusterModelConfig's name, where an Agent or the bill names it.
@@ -107,6 +107,13 @@ pub struct NamespaceLimits {
 }
 
 impl NamespaceLimits {
+    /// For a proxy that has one caller.
+    pub const NONE: Self = Self {
+        concurrent_calls: Some(BoundedInt(100_000)),
+        calls_per_minute: Some(BoundedInt(100_000_000)),
+        tokens_per_minute: None,
+    };
+
     pub fn concurrent_calls(self) -> u64 {
         self.concurrent_calls.map_or(200, |calls| calls.0)
     }
@@ -147,23 +154,10 @@ impl ClusterModelConfig {
         }
         let spec = AgentSpec {
             description: LongString("A shared model.".into()),
-            system_message: String::new(),
-            prompt_sources: Vec::new(),
             model_config: ModelName(format!("{SHARED_PREFIX}{name}")),
-            fallback_model_configs: Vec::new(),
-            output_schema: None,
-            push_notifications: None,
-            skills: Vec::new(),
-            tools: Vec::new(),
-            ask_user: false,
-            max_tool_result_bytes: None,
-            max_running_tasks: None,
-            budget: None,
-            card: None,
-            access: Some(Access::default()),
             storage,
-            deployment: Some(workload),
             suspend: self.spec.suspend,
+            ..AgentSpec::of_stand_in(workload)
         };
         let mut metadata = self.metadata.clone();
         metadata.name = Some(stand_in_name(&name));

@@ -15,7 +15,8 @@ pub struct AgentStatus {
     /// `Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend
     /// unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop.
     /// `BudgetExhausted` says that its own or its team's budget is spent, `Degraded` that recent tasks mostly
-    /// fail, and `StorageLow` that its volume is 80% full. Those three leave `Ready` true.
+    /// fail, and `StorageLow` that its volume is 80% full. Those three leave `Ready` true, as do a container's
+    /// `CallsUnattributed` and `ImageExposed`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The agent's address inside the cluster.

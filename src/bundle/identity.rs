@@ -23,6 +23,11 @@ pub fn model_audience(shared_model: &str) -> String {
     format!("models.cardinal.dev/{shared_model}")
 }
 
+/// That of a hosted ToolServer's callers.
+pub fn tools_audience(namespace: &str, tool_server: &str) -> String {
+    format!("tools.cardinal.dev/{namespace}/{tool_server}")
+}
+
 /// In the bill, before the name of a ServiceAccount that is no Agent's.
 pub const SERVICE_ACCOUNT_PREFIX: &str = "serviceaccount.";
 

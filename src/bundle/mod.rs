@@ -1,5 +1,6 @@
 //! What the runtime is given, and what it reports back.
 
+mod container;
 mod identity;
 mod report;
 mod sharing;
@@ -12,12 +13,15 @@ use std::{
 };
 
 use aws_lc_rs::digest::{SHA256, digest};
+pub use container::*;
 pub use identity::{
     Audience, SERVICE_ACCOUNT_PREFIX, default_schema, model_audience, service_account_spender,
-    service_account_subject,
+    service_account_subject, tools_audience,
 };
 use jiff::Timestamp;
-pub use report::{CallerSpend, Demand, Disk, Opening, Problem, ProblemKind, Report, Statement};
+pub use report::{
+    CallerSpend, Demand, Discovery, Disk, Opening, Problem, ProblemKind, Report, Statement, ToolListing,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -27,11 +31,15 @@ use crate::api::{
     Access, AgentBudget, Duration, ModelConfigSpec, ObjectName, PushNotifications, SecretKeyRef,
 };
 pub use sharing::*;
-pub use tools::{Delegate, McpServer, Remote};
+pub use tools::{Delegate, HostedTools, McpServer, Remote, TOOLS_TOKEN_HEADER};
 
 pub const PORT: u16 = 8080;
+
 /// For the controller and Prometheus alone. The controller uses it for a pod whose annotation says `true`.
-pub const CONTROL_PORT: u16 = 8081;
+pub const fn control_port(port: u16) -> u16 {
+    port + 1
+}
+
 pub const CONTROL_PORT_ANNOTATION: &str = "mesh.cardinal.dev/use-control-port";
 pub const POSTGRES_FLAG: &str = "--postgres";
 pub const CALLERS_PATH: &str = "/usage/callers";
@@ -48,9 +56,12 @@ pub mod paths {
     pub const BUNDLE_FILE: &str = "bundle.json";
     /// Holds a folder for each Secret, with a file for each key.
     pub const SECRETS_DIR: &str = "/etc/cardinal/secrets";
-    /// Holds a token for each Agent that this one delegates to, and for each shared model.
+    /// Holds a token for each Agent that this one delegates to, each hosted ToolServer and each shared model.
     pub const TOKENS_DIR: &str = "/etc/cardinal/tokens";
     pub const DATA_DIR: &str = "/var/lib/cardinal";
+    /// Holds `cardinal-stdio` and its socket, in both of a ToolServer's containers.
+    pub const STDIO_DIR: &str = "/.cardinal";
+    pub const STDIO_SOCKET: &str = "/.cardinal/stdio.sock";
 }
 
 /// Everything that an agent's runtime needs, except the values of Secrets.
@@ -94,6 +105,8 @@ pub struct Bundle {
     pub suspend: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sharing: Option<Sharing>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<ContainerSettings>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -236,4 +249,11 @@ pub fn fingerprint(bytes: &[u8]) -> String {
             let _ = write!(hex, "{byte:02x}");
             hex
         })
+}
+
+/// The same seed gives the same id, in the one form that LangGraph takes.
+pub fn derived_uuid(seed: &[u8]) -> String {
+    let digest = digest(&SHA256, seed);
+    let bytes = digest.as_ref().first_chunk().expect("a digest has 32 bytes");
+    uuid::Builder::from_random_bytes(*bytes).into_uuid().to_string()
 }

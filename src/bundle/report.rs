@@ -1,8 +1,9 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{Timestamp, civil::Date};
 use serde::{Deserialize, Serialize};
 
+use super::ImageCard;
 use crate::{
     accounting::{BudgetAccounts, Charge, DailySpend, PeriodCharges, Reopening, Spend, Totals},
     api::ReadyReason,
@@ -36,9 +37,56 @@ pub struct Report {
     /// Whether a resumed task waits for a `Clearance`.
     #[serde(default)]
     pub awaits_clearance: bool,
+    /// Left out if it is that of the stream's last report, as it may be large.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub discovery: Option<Arc<Discovery>>,
+    /// Whether an image has lately made a model call for which no task could be found.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_unattributed_calls: bool,
     /// Whether the pod has stopped, so that this is its last word.
     #[serde(default)]
     pub is_final: bool,
+}
+
+/// What a pod has found out about its image and its ToolServers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Discovery {
+    pub image_card: Option<ImageCard>,
+    pub tool_servers: Vec<ToolListing>,
+}
+
+/// A ToolServer, as one pod sees it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct ToolListing {
+    pub name: String,
+    pub generation: Option<i64>,
+    pub problem: Option<Problem>,
+    /// The first of them.
+    pub tools: Vec<String>,
+    pub tool_count: u64,
+}
+
+impl ToolListing {
+    const NAMES_MAX: usize = 256;
+    /// In all of a report's listings.
+    const NAMES_BYTES_MAX: usize = 64 << 10;
+
+    /// As many as there is room for in one of so many `listings`.
+    pub fn first_names(names: impl IntoIterator<Item = impl Into<String>>, listings: usize) -> Vec<String> {
+        let mut bytes = 0;
+        let fits = |name: &String| {
+            bytes += serde_json::json!(name).to_string().len();
+            bytes <= Self::NAMES_BYTES_MAX / listings.max(1)
+        };
+        names
+            .into_iter()
+            .map(Into::into)
+            .take(Self::NAMES_MAX)
+            .take_while(fits)
+            .collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -157,6 +205,10 @@ pub enum ProblemKind {
     ToolServerUnavailable,
     ToolNotFound,
     AgentUnavailable,
+    ImageCrashing,
+    ImageNotListening,
+    ImageNotA2A,
+    ImageNotMCP,
 }
 
 impl ProblemKind {
@@ -186,6 +238,10 @@ impl ProblemKind {
             Self::ToolServerUnavailable => ReadyReason::ToolServerUnavailable,
             Self::ToolNotFound => ReadyReason::ToolNotFound,
             Self::AgentUnavailable => ReadyReason::AgentUnavailable,
+            Self::ImageCrashing => ReadyReason::ImageCrashing,
+            Self::ImageNotListening => ReadyReason::ImageNotListening,
+            Self::ImageNotA2A => ReadyReason::ImageNotA2A,
+            Self::ImageNotMCP => ReadyReason::ImageNotMCP,
         }
     }
 }

@@ -38,6 +38,9 @@ pub struct InstallationArgs {
     /// Leave the user and group ids of agents' pods to the cluster, as OpenShift demands
     #[arg(long)]
     cluster_assigns_users: bool,
+    /// A namespace in which the chart's NetworkPolicies say who may reach agents; may be repeated
+    #[arg(long = "policed-namespace", value_name = "NAME")]
+    policed_namespaces: Vec<String>,
     #[command(flatten)]
     tracing: TracingArgs,
 }
@@ -61,6 +64,7 @@ impl From<InstallationArgs> for Installation {
             card_key: args.card_signing_key,
             agent_defaults: args.agent_defaults.unwrap_or_default(),
             has_shared_models_only: false,
+            policed_namespaces: args.policed_namespaces,
             telemetry: Telemetry {
                 has_open_metrics: args.open_metrics,
                 tracing: args.tracing.tracing(),

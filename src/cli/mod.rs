@@ -50,7 +50,9 @@ enum Command {
     /// Run the controller; the chart's pod does this
     Controller(controller::Args),
     /// Serve one agent from a mounted bundle; an agent's pod does this
-    Serve(serve::Args),
+    Serve(serve::agent::Args),
+    /// Stand in front of a ToolServer's container; its pod does this
+    ServeTools(serve::tools::Args),
 }
 
 fn parse() -> Cli {
@@ -80,7 +82,8 @@ pub fn main() -> ExitCode {
         Command::Import(args) => import::run(args, &cluster),
         Command::Completion { shell } => print_completion(shell),
         Command::Controller(args) => process::block_on(controller::run(args, &cluster)),
-        Command::Serve(args) => process::block_on(serve::run(args)),
+        Command::Serve(args) => process::block_on(serve::agent::run(args)),
+        Command::ServeTools(args) => process::block_on(serve::tools::run(args)),
     };
     let reader_has_left = |error: &anyhow::Error| {
         error

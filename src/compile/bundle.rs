@@ -5,13 +5,18 @@ use std::{collections::BTreeSet, sync::Arc};
 use kube::ResourceExt;
 
 use super::{
-    Broken, Catalog, Installation, Mending, card::cards, objects::memory_limit, prompt, references::Resolver,
+    Broken, Catalog, Installation, Mending,
+    card::cards,
+    container,
+    objects::{self, memory_limit},
+    prompt,
+    references::Resolver,
     sharing, workload,
 };
 use crate::{
     accounting::{Attribution, Sku, TeamBudget},
     api::{Agent, ModelConfigSpec, ReadyReason},
-    bundle::{Bundle, Capacity, service_account_subject},
+    bundle::{Bundle, Capacity, ContainerSettings, service_account_subject},
 };
 
 const TOOL_RESULT_BYTES: u64 = 64 << 10;
@@ -113,7 +118,10 @@ pub fn bundle(
             .map_or(defaults.running_tasks, |tasks| tasks.0),
         memory_bytes: memory_limit(agent).unwrap_or(defaults.memory_bytes),
         is_memory_unset: memory_limit(agent).is_none(),
-        has_successor: !agent.has_claim() && agent.replicas() > 0,
+        has_successor: !objects::must_stop_first(
+            agent,
+            agent.spec.container.as_ref().map(|it| &it.container),
+        ) && agent.replicas() > 0,
         is_ephemeral: agent.is_ephemeral(),
     };
     let output_schema = agent.spec.output_schema.clone().map(serde_json::Value::Object);
@@ -128,15 +136,24 @@ pub fn bundle(
             Mending::Correction,
         );
     }
-    for (field, why) in agent.spec.deployment.iter().flat_map(workload::faults) {
-        let field = format!("spec.deployment.{field}");
-        resolver.note(
-            ReadyReason::InvalidSpec,
-            field.clone(),
-            format!("{field} is not valid: {why}"),
-            Mending::Correction,
-        );
+    let faults = agent.spec.deployment.iter().flat_map(workload::faults);
+    resolver
+        .broken
+        .extend(container::invalid("spec.deployment", faults));
+    if let (Some(spec), Some(model)) = (&agent.spec.container, &model) {
+        let faults = container::screen(&spec.container, &container::guarded_secrets(agent, model)).faults;
+        resolver
+            .broken
+            .extend(container::invalid("spec.container", faults));
     }
+    let container = agent.spec.container.as_ref().map(|spec| ContainerSettings {
+        concurrent_tasks: spec.concurrent_tasks.map(|tasks| tasks.0),
+        allowed_fields: spec.allowed_fields.clone(),
+        card: catalog
+            .image_card()
+            .or_else(|| last?.container.as_ref()?.card.clone()),
+    });
+    let image_card = container.as_ref().and_then(|settings| settings.card.as_ref());
     let system_message = prompt::system_message(agent, catalog)
         .map_err(|broken| resolver.broken.push(broken))
         .ok()
@@ -144,7 +161,7 @@ pub fn bundle(
     let mut bundle = model.zip(system_message).map(|(model, system_message)| Bundle {
         namespace: agent.namespace_name().into(),
         name: agent.name_any(),
-        cards: cards(agent, &model),
+        cards: cards(agent, &model, image_card),
         output_schema,
         fallback_models,
         push_notifications: agent.spec.push_notifications.clone(),
@@ -170,6 +187,7 @@ pub fn bundle(
         admin: service_account_subject(agent.namespace_name(), &agent.service_account_name()),
         controller: installation.controller_subject(),
         suspend: agent.spec.suspend,
+        container: container.clone(),
         sharing: shared_model.and_then(|name| Some(sharing::settings(&catalog.shared_model(name)?.ok()?))),
     });
     if let (Some(bundle), Some(key)) = (&mut bundle, &installation.card_key) {

@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 
-use super::service_url;
+use super::{service_url, unless_empty};
 use crate::{
     a2a::{
         self,
@@ -13,22 +13,23 @@ use crate::{
         extensions,
     },
     api::{Agent, ModelConfigSpec},
-    bundle::{Audience, Cards},
+    bundle::{Audience, Cards, ImageCard},
 };
 
-pub fn cards(agent: &Agent, model: &ModelConfigSpec) -> Cards {
+/// `image` is the card of its container, if that has been read.
+pub fn cards(agent: &Agent, model: &ModelConfigSpec, image: Option<&ImageCard>) -> Cards {
     let settings = agent.spec.card.clone().unwrap_or_default();
     let public = settings
         .url
         .as_ref()
-        .map(|url| card(agent, model, url, settings.grpc_address.as_deref()));
+        .map(|url| card(agent, model, image, url, settings.grpc_address.as_deref()));
     let path = settings
         .url
         .and_then(|url| url::Url::parse(&url).ok())
         .map(|url| url.path().trim_end_matches('/').to_owned());
     let inside = service_url(agent);
     Cards {
-        inside: card(agent, model, &inside, inside.strip_prefix("http://")),
+        inside: card(agent, model, image, &inside, inside.strip_prefix("http://")),
         public,
         path_prefix: path.unwrap_or_default(),
     }
@@ -36,7 +37,7 @@ pub fn cards(agent: &Agent, model: &ModelConfigSpec) -> Cards {
 
 /// The card of an agent on this machine. It lists gRPC only if the Agent asks for an address, as Google's ADK
 /// refuses a card with one.
-pub fn card_at(agent: &Agent, model: &ModelConfigSpec, url: &str) -> AgentCard {
+pub fn card_at(agent: &Agent, model: &ModelConfigSpec, image: Option<&ImageCard>, url: &str) -> AgentCard {
     let wants_grpc = agent
         .spec
         .card
@@ -45,6 +46,7 @@ pub fn card_at(agent: &Agent, model: &ModelConfigSpec, url: &str) -> AgentCard {
     card(
         agent,
         model,
+        image,
         url,
         if wants_grpc {
             url.strip_prefix("http://")
@@ -54,7 +56,13 @@ pub fn card_at(agent: &Agent, model: &ModelConfigSpec, url: &str) -> AgentCard {
     )
 }
 
-fn card(agent: &Agent, model: &ModelConfigSpec, url: &str, grpc_address: Option<&str>) -> AgentCard {
+fn card(
+    agent: &Agent,
+    model: &ModelConfigSpec,
+    image: Option<&ImageCard>,
+    url: &str,
+    grpc_address: Option<&str>,
+) -> AgentCard {
     let settings = agent.spec.card.clone().unwrap_or_default();
     let mut output_modes = vec![a2a::TEXT];
     if agent.spec.output_schema.is_some() {
@@ -76,6 +84,15 @@ fn card(agent: &Agent, model: &ModelConfigSpec, url: &str, grpc_address: Option<
         skills: skills(agent),
         ..AgentCard::default()
     };
+    if agent.spec.container.is_some() {
+        let image = image.cloned().unwrap_or_default();
+        let or_text = |modes| unless_empty(modes).unwrap_or_else(|| strings(&[a2a::TEXT]));
+        card.default_input_modes = or_text(image.default_input_modes);
+        card.default_output_modes = or_text(image.default_output_modes);
+        if agent.spec.skills.is_empty() && !image.skills.is_empty() {
+            card.skills = image.skills;
+        }
+    }
     card.supported_interfaces
         .extend(grpc_address.map(|address| interface(address, "GRPC", a2a::VERSION)));
     for (name, scheme) in security_schemes(agent) {

@@ -3,6 +3,7 @@
 mod base_url;
 mod bundle;
 mod card;
+mod container;
 mod defaults;
 mod import;
 mod manifests;
@@ -20,6 +21,10 @@ use std::collections::BTreeMap;
 
 pub use bundle::{Compiled, bundle, keep_standby};
 pub use card::card_at;
+pub use container::{
+    PYTHON_HOOK, PYTHON_HOOK_FILE, agent_variables, hosted_tools, listening_variables, tool_server_faults,
+    tools_stand_in,
+};
 pub use defaults::AgentDefaults;
 pub use import::{ImportSettings, Imported, Weight, import};
 pub use manifests::{
@@ -29,7 +34,7 @@ pub use manifests::{
 };
 pub use objects::{
     FINGERPRINT_ANNOTATION, IMAGE_ANNOTATION, ObjectKind, OwnedObject, Transition, bundle_name, claim_name,
-    owned_objects, selector,
+    owned_objects, selector, serving_port, tool_server_objects,
 };
 pub use price_tables::{PriceQuery, Quote, quote};
 pub use prompt::{Fragments, has_idle_include};
@@ -46,6 +51,7 @@ use crate::{
 pub const AGENT_LABEL: &str = "cardinal.dev/agent";
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 pub const MANAGER: &str = "cardinal";
+const CLAIM_PREFIX: &str = "cardinal-";
 
 /// What an installation of the chart decides for all of its agents.
 #[derive(Clone, Debug, Default)]
@@ -64,6 +70,8 @@ pub struct Installation {
     pub telemetry: Telemetry,
     /// For checking manifests as the chart's admission policy would.
     pub has_shared_models_only: bool,
+    /// Where the chart's NetworkPolicies say who may reach agents.
+    pub policed_namespaces: Vec<String>,
 }
 
 impl Installation {

@@ -21,14 +21,15 @@ pub type Fragments = BTreeMap<String, String>;
 
 /// Whether the prompt has an `include` that will reach the model as it is.
 pub fn has_idle_include(agent: &Agent) -> bool {
-    agent.spec.prompt_sources.is_empty() && INCLUDE.is_match(&agent.spec.system_message)
+    agent.spec.prompt_sources.is_empty()
+        && INCLUDE.is_match(agent.spec.system_message.as_deref().unwrap_or_default())
 }
 
 pub(super) fn system_message(agent: &Agent, catalog: &impl Catalog) -> Result<String, Broken> {
-    let template = &agent.spec.system_message;
+    let template = agent.spec.system_message.as_deref().unwrap_or_default();
     let sources = &agent.spec.prompt_sources;
     if sources.is_empty() {
-        return Ok(template.clone());
+        return Ok(template.into());
     }
     let broken = |reason, message, mending| Broken {
         reason,

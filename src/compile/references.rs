@@ -9,9 +9,9 @@ use crate::{
     accounting::TeamBudget,
     api::{
         Agent, AgentRef, ClusterModelConfig, Labels, ModelBinding, ModelConfigSpec, ReadyReason,
-        SHARED_PREFIX, ServerRef, ToolServerSpec,
+        SHARED_PREFIX, ServerRef, ToolServer,
     },
-    bundle::{Bundle, Delegate, McpServer, PORT, Remote},
+    bundle::{Bundle, Delegate, ImageCard, McpServer, PORT, Remote},
 };
 
 const SHARED_KIND: &str = "ClusterModelConfig";
@@ -23,11 +23,13 @@ pub trait Catalog {
     fn shared_model(&self, name: &str) -> Option<Result<ClusterModelConfig, String>>;
     /// `None` if they are not known.
     fn namespace_labels(&self, namespace: &str) -> Option<Labels>;
-    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>>;
+    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServer, String>>;
     fn agent(&self, namespace: &str, name: &str) -> Option<Agent>;
     fn fragments(&self, namespace: &str, config_map: &str) -> Option<&Fragments>;
     /// Those that select the Agent.
     fn budgets_of(&self, agent: &Agent) -> Vec<TeamBudget>;
+    /// That of the container of the Agent that is being compiled, if a pod has read it.
+    fn image_card(&self) -> Option<ImageCard>;
 }
 
 /// A reference that does not work.
@@ -90,6 +92,18 @@ impl<C: Catalog> Resolver<'_, C> {
         if let Some(meant) = super::base_url::meant(&spec) {
             let message = format!(
                 "{kind} \"{bare_name}\" has a baseUrl with a path that Cardinal adds itself; set it to {meant}"
+            );
+            self.note(
+                ReadyReason::ModelConfigInvalid,
+                field,
+                message,
+                Mending::Correction,
+            );
+            return None;
+        }
+        if self.agent.spec.container.is_some() && spec.uses_workload_identity() {
+            let message = format!(
+                "{kind} \"{bare_name}\" signs in with the pod's cloud identity, which the container would have too; use a shared model, or a key"
             );
             self.note(
                 ReadyReason::ModelConfigInvalid,
@@ -228,37 +242,32 @@ impl<C: Catalog> Resolver<'_, C> {
             );
         }
         let found = self.catalog.tool_server(self.agent.namespace_name(), name);
-        let (remote, timeout) = match self.require(
-            found,
-            "ToolServer",
-            name,
-            format!("{field}.name"),
-            [ReadyReason::ToolServerNotFound, ReadyReason::ToolServerInvalid],
-        ) {
-            Some(spec) => {
-                let headers = [spec.headers, headers.clone()].concat();
-                (
-                    Remote {
-                        url: spec.url.0,
-                        headers,
-                        ca_secret_ref: spec.ca_secret_ref,
-                    },
-                    spec.timeout,
-                )
-            }
-            None => self
-                .last?
-                .servers
-                .iter()
-                .find(|old| old.name == name.0)
-                .map(|old| (old.remote.clone(), old.timeout))?,
+        let reasons = [ReadyReason::ToolServerNotFound, ReadyReason::ToolServerInvalid];
+        let (tool_names, require_approval) = (names(tool_names), names(require_approval));
+        let Some(server) = self.require(found, "ToolServer", name, format!("{field}.name"), reasons) else {
+            let old = self.last?.servers.iter().find(|old| old.name == name.0)?;
+            return Some(McpServer {
+                tool_names,
+                require_approval,
+                ..old.clone()
+            });
+        };
+        let url = match &server.spec.container {
+            Some(tools) => format!("{}{}", service_url(&server.stand_in()), tools.path()),
+            None => server.spec.url?.0,
         };
         Some(McpServer {
             name: name.to_string(),
-            remote,
-            timeout,
-            tool_names: names(tool_names),
-            require_approval: names(require_approval),
+            remote: Remote {
+                url,
+                headers: [server.spec.headers, headers.clone()].concat(),
+                ca_secret_ref: server.spec.ca_secret_ref,
+            },
+            timeout: server.spec.timeout,
+            is_hosted: server.spec.container.is_some(),
+            generation: server.metadata.generation,
+            tool_names,
+            require_approval,
         })
     }
 

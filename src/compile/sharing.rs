@@ -76,18 +76,17 @@ pub fn outage(shared: &ClusterModelConfig) -> Option<String> {
     else {
         return Some(ReadyReason::Progressing.to_string());
     };
-    use ReadyReason::*;
     let is_for = |reasons: &[ReadyReason]| reasons.iter().any(|it| it.to_string() == ready.reason);
     let is_one_pods = is_for(&[
-        ImagePullFailed,
-        Unschedulable,
-        PodRefused,
-        ContainerFailed,
-        PodCrashing,
-        ProgressDeadlineExceeded,
+        ReadyReason::ImagePullFailed,
+        ReadyReason::Unschedulable,
+        ReadyReason::PodRefused,
+        ReadyReason::ContainerFailed,
+        ReadyReason::PodCrashing,
+        ReadyReason::ProgressDeadlineExceeded,
     ]);
-    let serves = is_for(&[Serving])
-        || (is_for(&[Progressing, Reloading]) && status.image.is_some())
+    let serves = is_for(&[ReadyReason::Serving])
+        || (is_for(&[ReadyReason::Progressing, ReadyReason::Reloading]) && status.image.is_some())
         || (is_one_pods && status.ready_replicas > Some(0));
     (!serves).then(|| ready.reason.clone())
 }

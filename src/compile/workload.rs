@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::api::Workload;
+use crate::api::{Resources, Workload};
 
 const MEMORY_LIMIT_MIN: u64 = 32 << 20;
 
@@ -34,33 +34,15 @@ pub(super) fn faults(workload: &Workload) -> Vec<(String, String)> {
             )
         }));
     }
-    for (name, limit) in workload.resources.iter().flat_map(|resources| &resources.limits) {
-        let request = workload
-            .resources
-            .as_ref()
-            .and_then(|resources| resources.requests.get(name));
-        let why = if request.is_some_and(|request| request.amount() > limit.amount()) {
-            "it is below the request"
-        } else if name == "memory" && limit.amount().floor() < MEMORY_LIMIT_MIN {
-            "an agent needs at least 32Mi; note that m means thousandths"
-        } else {
-            continue;
-        };
-        faults.push((format!("resources.limits.{name}"), why.into()));
-    }
-    for name in workload
-        .resources
-        .iter()
-        .flat_map(|it| it.limits.keys().chain(it.requests.keys()))
-    {
-        if !["cpu", "memory", "ephemeral-storage"].contains(&&**name)
-            && !name.starts_with("hugepages-")
-            && !name.contains('/')
+    if let Some(resources) = &workload.resources {
+        faults.extend(resource_faults(resources));
+        if resources
+            .limits
+            .get("memory")
+            .is_some_and(|limit| limit.amount().floor() < MEMORY_LIMIT_MIN)
         {
-            faults.push((
-                "resources".into(),
-                format!("\"{name:.100}\" is not a resource such as cpu or memory"),
-            ));
+            let why = "an agent needs at least 32Mi; note that m means thousandths";
+            faults.push(("resources.limits.memory".into(), why.into()));
         }
     }
     let tolerations = [
@@ -76,6 +58,33 @@ pub(super) fn faults(workload: &Workload) -> Vec<(String, String)> {
         ("affinity", json!(workload.affinity), &affinity),
     ] {
         faults.extend(wrong_choice(&value, choices).map(|why| (field.into(), why)));
+    }
+    faults
+}
+
+pub(super) fn resource_faults(Resources { requests, limits }: &Resources) -> Vec<(String, String)> {
+    let mut faults = Vec::new();
+    for (name, limit) in limits {
+        if requests
+            .get(name)
+            .is_some_and(|request| request.amount() > limit.amount())
+        {
+            faults.push((
+                format!("resources.limits.{name}"),
+                "it is below the request".into(),
+            ));
+        }
+    }
+    for name in limits.keys().chain(requests.keys()) {
+        if !["cpu", "memory", "ephemeral-storage"].contains(&&**name)
+            && !name.starts_with("hugepages-")
+            && !name.contains('/')
+        {
+            faults.push((
+                "resources".into(),
+                format!("\"{name:.100}\" is not a resource such as cpu or memory"),
+            ));
+        }
     }
     faults
 }

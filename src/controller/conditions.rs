@@ -17,6 +17,8 @@ pub(super) enum ConditionType {
     StorageLow,
     SelectsNothing,
     PricesRaised,
+    ImageExposed,
+    CallsUnattributed,
 }
 
 impl ConditionType {

@@ -5,16 +5,20 @@ use kube::{api::ObjectMeta, core::DeserializeGuard, runtime::reflector::ObjectRe
 
 use crate::{
     accounting::BudgetKind,
-    api::{Agent, AnyBudget, Budget, ClusterBudget, ClusterModelConfig, stand_in_name, stands_in_for},
+    api::{
+        Agent, AnyBudget, Budget, ClusterBudget, ClusterModelConfig, ToolServer, hosted_tools_of,
+        stand_in_name, stands_in_for, tools_stand_in_name,
+    },
 };
 
 /// One malformed object must not hide the others.
 pub(super) type GuardedAgent = DeserializeGuard<Agent>;
 pub(super) type GuardedBudget = DeserializeGuard<Budget>;
 pub(super) type GuardedClusterBudget = DeserializeGuard<ClusterBudget>;
+pub(super) type GuardedToolServer = DeserializeGuard<ToolServer>;
 pub(super) type GuardedModel = DeserializeGuard<ClusterModelConfig>;
 
-/// Names an Agent, a shared model's stand-in or a Budget. A ClusterBudget's namespace is empty.
+/// Names an Agent, a Budget, or the stand-in of a shared model or a ToolServer. A ClusterBudget's namespace is empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Key {
     pub namespace: String,
@@ -29,6 +33,19 @@ impl Key {
     /// The ClusterModelConfig's name, if this is its stand-in's key.
     pub fn shared_model(&self) -> Option<&str> {
         stands_in_for(&self.name)
+    }
+
+    /// The ToolServer's name, if this is its stand-in's key.
+    pub fn hosted_tools(&self) -> Option<&str> {
+        hosted_tools_of(&self.name)
+    }
+
+    /// That of the stand-in of the ToolServer that this names.
+    pub fn into_tools_stand_in(self) -> Self {
+        Self {
+            name: tools_stand_in_name(&self.name),
+            ..self
+        }
     }
 
     pub fn of_metadata(meta: &ObjectMeta) -> Self {
@@ -55,6 +72,7 @@ pub(super) fn stand_in(model: &GuardedModel, namespace: &str) -> GuardedAgent {
 pub(super) struct Trigger {
     agents: UnboundedSender<ObjectRef<GuardedAgent>>,
     models: UnboundedSender<ObjectRef<GuardedModel>>,
+    tool_servers: UnboundedSender<ObjectRef<GuardedToolServer>>,
     budgets: UnboundedSender<ObjectRef<GuardedBudget>>,
     cluster_budgets: UnboundedSender<ObjectRef<GuardedClusterBudget>>,
 }
@@ -63,23 +81,27 @@ pub(super) struct Trigger {
 pub(super) struct Requests {
     pub agents: UnboundedReceiver<ObjectRef<GuardedAgent>>,
     pub models: UnboundedReceiver<ObjectRef<GuardedModel>>,
+    pub tool_servers: UnboundedReceiver<ObjectRef<GuardedToolServer>>,
     pub budgets: UnboundedReceiver<ObjectRef<GuardedBudget>>,
     pub cluster_budgets: UnboundedReceiver<ObjectRef<GuardedClusterBudget>>,
 }
 
 impl Trigger {
     pub fn new() -> (Self, Requests) {
+        let tool_servers = unbounded();
         let (agents, models, budgets, cluster_budgets) = (unbounded(), unbounded(), unbounded(), unbounded());
         (
             Self {
                 agents: agents.0,
                 models: models.0,
+                tool_servers: tool_servers.0,
                 budgets: budgets.0,
                 cluster_budgets: cluster_budgets.0,
             },
             Requests {
                 agents: agents.1,
                 models: models.1,
+                tool_servers: tool_servers.1,
                 budgets: budgets.1,
                 cluster_budgets: cluster_budgets.1,
             },
@@ -89,6 +111,11 @@ impl Trigger {
     pub fn agent(&self, agent: &Key) {
         match agent.shared_model() {
             Some(name) => _ = self.models.unbounded_send(ObjectRef::new(name)),
+            None if let Some(name) = agent.hosted_tools() => {
+                _ = self
+                    .tool_servers
+                    .unbounded_send(ObjectRef::new(name).within(&agent.namespace))
+            }
             None => {
                 _ = self
                     .agents

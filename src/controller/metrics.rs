@@ -27,6 +27,7 @@ const BOUNDS_SECONDS: [f64; 8] = [0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0]
 pub(super) enum Kind {
     Agent,
     Budget,
+    ToolServer,
 }
 
 impl Kind {
@@ -34,6 +35,7 @@ impl Kind {
         match self {
             Self::Agent => [("kind", "Agent")],
             Self::Budget => [("kind", "Budget")],
+            Self::ToolServer => [("kind", "ToolServer")],
         }
     }
 }
@@ -54,7 +56,7 @@ impl ControllerMetrics {
             durations: Family::new_with_constructor(|| Histogram::new(BOUNDS_SECONDS)),
         };
         // A counter that appears with its first error would show no increase.
-        for kind in [Kind::Agent, Kind::Budget] {
+        for kind in [Kind::Agent, Kind::Budget, Kind::ToolServer] {
             metrics.errors.get_or_create(&kind.label()).inc_by(0);
         }
         registry.register_collector(Box::new(Statuses {

@@ -9,12 +9,12 @@ mod key;
 mod leader;
 mod metrics;
 mod open_shares;
-mod rollout;
-mod scope;
 mod scrape;
 mod sharing;
+mod tools;
 mod usage;
 mod watch;
+mod workload;
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -33,8 +33,8 @@ use kube::{
     },
 };
 pub use leader::Election;
-pub use scope::{Scope, is_being_deleted};
 pub use scrape::mint_token;
+pub use watch::{Scope, is_being_deleted};
 
 use self::{
     agent::AgentReconciler,
@@ -44,6 +44,7 @@ use self::{
     key::{Key, Trigger},
     metrics::ControllerMetrics,
     scrape::Scraper,
+    tools::ToolServerReconciler,
     usage::{Records, Sweeper},
     watch::Watches,
 };
@@ -139,13 +140,14 @@ pub async fn run(
                 }
             });
         tokio::select! {
-                   () = agent_loop => {}
-        () = model_loop => {}
-        () = follow_edits(&context) => {}
-                   () = budget_loop(&budgets, &context.watches.budgets, requests.budgets) => {}
-                   () = budget_loop(&budgets, &context.watches.cluster_budgets, requests.cluster_budgets) => {}
-                   () = sweeper.run() => {}
-               }
+            () = agent_loop => {}
+            () = model_loop => {}
+            () = tool_server_loop(&context, requests.tool_servers) => {}
+            () = follow_edits(&context) => {}
+            () = budget_loop(&budgets, &context.watches.budgets, requests.budgets) => {}
+            () = budget_loop(&budgets, &context.watches.cluster_budgets, requests.cluster_budgets) => {}
+            () = sweeper.run() => {}
+        }
     };
     tokio::select! {
         () = feeds => {}
@@ -168,6 +170,27 @@ async fn follow_edits(context: &Context) {
             return;
         }
     }
+}
+
+async fn tool_server_loop(
+    context: &Arc<Context>,
+    requests: UnboundedReceiver<ObjectRef<key::GuardedToolServer>>,
+) {
+    let reconciler = Arc::new(ToolServerReconciler::new(context.clone()));
+    Controller::for_stream(stream::pending(), context.watches.tool_servers.clone())
+        .reconcile_on(requests)
+        .with_config(Config::default().concurrency(RECONCILES_AT_ONCE))
+        .run(
+            async |server, reconciler: Arc<ToolServerReconciler>| reconciler.reconcile(&server).await,
+            |server, error, _| tools::retry(&Key::of(&*server), error),
+            reconciler.clone(),
+        )
+        .for_each(async |outcome| {
+            if let Err(ObjectNotFound(gone)) = outcome {
+                reconciler.forget(key_of(*gone));
+            }
+        })
+        .await
 }
 
 async fn budget_loop<B>(

@@ -1,6 +1,7 @@
 //! The connections to one server.
 
 use std::{
+    net::{Ipv4Addr, Ipv6Addr},
     sync::{Mutex, PoisonError},
     time::Duration,
 };
@@ -13,6 +14,8 @@ use crate::bundle::Problem;
 /// Below the 5 s after which uvicorn and Node.js close a connection. A call on one that has just been closed
 /// cannot be told from a call that ran.
 const TOOL_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// Below gunicorn's 2 s. A new connection on loopback costs little.
+const CONTAINER_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const REDIRECTS_MAX: usize = 3;
 
 /// What is at the other end.
@@ -24,6 +27,8 @@ pub enum Peer {
     CardinalAgent,
     /// No connection is used twice, as a message that was lost on a dead one could not be sent again.
     OtherAgent,
+    /// A server in the same pod, at `localhost`.
+    Container,
 }
 
 impl Peer {
@@ -35,6 +40,13 @@ impl Peer {
                 .pool_idle_timeout(TOOL_IDLE_TIMEOUT),
             Self::CardinalAgent => builder.redirect(same_origin()),
             Self::OtherAgent => builder.redirect(same_origin()).pool_max_idle_per_host(0),
+            Self::Container => builder
+                .redirect(same_origin())
+                .pool_idle_timeout(CONTAINER_IDLE_TIMEOUT)
+                .resolve_to_addrs(
+                    "localhost",
+                    &[(Ipv4Addr::LOCALHOST, 0).into(), (Ipv6Addr::LOCALHOST, 0).into()],
+                ),
         }
     }
 }

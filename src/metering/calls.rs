@@ -46,10 +46,14 @@ impl Calls {
 
     /// What the running calls have reserved.
     pub fn held(&self) -> Charge {
-        let running = self.all[self.booked..]
+        self.running()
+            .fold(Charge::default(), |sum, call| sum.plus(call.reserved))
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Call> {
+        self.all[self.booked..]
             .iter()
-            .filter(|call| call.charged.is_none());
-        running.fold(Charge::default(), |sum, call| sum.plus(call.reserved))
+            .filter(|call| call.charged.is_none())
     }
 
     pub fn open(&mut self, call: Call) {
@@ -97,11 +101,11 @@ impl Calls {
     }
 
     /// Gives the calls that are not booked yet, for a last commit. One that is still open is charged
-    /// its reservation, unless it is the one that is `still_running`.
-    pub fn close(&mut self, still_running: Option<u32>) -> Vec<Call> {
+    /// its reservation, unless its number is among those `still_running`.
+    pub fn close(&mut self, still_running: &[u32]) -> Vec<Call> {
         let mut closing = Vec::new();
         for call in &mut self.all[self.booked..] {
-            if Some(call.number) != still_running {
+            if !still_running.contains(&call.number) {
                 call.charged = Some(call.charge());
                 closing.push(call.clone());
             }

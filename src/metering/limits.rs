@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::calls::Calls;
 use crate::{
     accounting::{
-        Attribution, Cap, CapSource, Charge, Counting, Currency, Headroom, Incurred, PeriodCaps, Pricing,
-        ReservationRequest, Shortfall, TeamBudget,
+        Attribution, Call, Cap, CapSource, Charge, Counting, Currency, Headroom, Incurred, PeriodCaps,
+        Pricing, ReservationRequest, Shortfall, TeamBudget,
     },
     api::ModelConfigSpec,
     bundle::Bundle,
@@ -23,11 +24,44 @@ pub struct Limits {
     pub allowance: Cap,
     pub delegated: Incurred,
     pub model_calls: Option<u64>,
+    pub unattributed: Unattributed,
+    /// For a call that may be any of several tasks', what their limits leave.
+    pub other_tasks: Vec<Headroom<'static>>,
     /// What limits on cost are in, apart from Budgets'.
     pub currency: Option<Currency>,
     pub periods: PeriodCaps,
     pub budgets: Arc<[TeamBudget]>,
     pub attribution: Arc<Attribution>,
+}
+
+/// The calls that may have been a task's, and so count against its limits. Their spend is on the books apart from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Unattributed {
+    pub calls: u64,
+    /// With what is held.
+    pub charged: Charge,
+    /// By those that are running.
+    #[serde(skip)]
+    pub held: Charge,
+}
+
+impl Unattributed {
+    pub fn is_empty(&self) -> bool {
+        self.calls == 0
+    }
+
+    pub fn hold(&mut self, call: &Call) {
+        self.calls += 1;
+        self.charged = self.charged.plus(call.reserved);
+        self.held = self.held.plus(call.reserved);
+    }
+
+    pub fn settle(&mut self, call: &Call) {
+        self.calls -= u64::from(call.is_free());
+        self.charged = self.charged.minus(call.reserved).plus(call.charge());
+        self.held = self.held.minus(call.reserved);
+    }
 }
 
 /// A call that someone wants to make.
@@ -81,12 +115,14 @@ impl Limits {
     pub(super) fn incurred(&self, calls: &Calls) -> Incurred {
         let mut incurred = Incurred::of(calls.all(), self.currency.unwrap_or(Currency::USD));
         incurred.add(&self.delegated);
+        incurred.charged = incurred.charged.plus(self.unattributed.charged);
+        incurred.spend.unreported_calls += self.unattributed.calls;
         incurred
     }
 
     pub(super) fn task_headrooms(&self, calls: &Calls) -> [Headroom<'static>; 2] {
         let incurred = self.incurred(calls);
-        let held = calls.held();
+        let held = calls.held().plus(self.unattributed.held);
         let headroom = |source, cap| Headroom {
             source,
             cap,
@@ -100,19 +136,24 @@ impl Limits {
         ]
     }
 
+    pub(super) fn check_call_count(&self, calls: &Calls) -> Result<(), Shortfall> {
+        match self.model_calls {
+            Some(allowed) if calls.billable().count() as u64 + self.unattributed.calls >= allowed => {
+                Err(Shortfall::new(format!(
+                    "budget.perTask.modelCalls allows {allowed} model calls, and the task needs more"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// What to ask of the store for the next of `calls`.
     pub(super) fn reservation_request(
         &self,
         calls: &Calls,
         request: &CallRequest,
     ) -> Result<ReservationRequest, Shortfall> {
-        if let Some(allowed) = self.model_calls
-            && calls.billable().count() as u64 >= allowed
-        {
-            return Err(Shortfall::new(format!(
-                "budget.perTask.modelCalls allows {allowed} model calls, and the task needs more"
-            )));
-        }
+        self.check_call_count(calls)?;
         let mut attribution = request.model.sku().added_to(&self.attribution);
         let mut budgets = self.budgets.clone();
         // Whoever holds the key holds the call to its Budgets.
@@ -128,7 +169,7 @@ impl Limits {
             counting: request.counting,
             pricing: request.model.cap_pricing().cloned(),
             currency: self.currency,
-            task_headrooms: self.task_headrooms(calls).into(),
+            task_headrooms: [&self.task_headrooms(calls), &self.other_tasks[..]].concat(),
             spare: request.spare,
             must_yield: false,
             periods: self.periods,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokio::{
-    sync::watch,
+    sync::{OwnedSemaphorePermit, watch},
     time::{Instant, sleep},
 };
 
@@ -19,8 +19,8 @@ use super::{
 };
 use crate::{
     accounting::{
-        Bill, Call, Cap, Charge, Charges, Incurred, Pricing, Remedy, Reservation, ReservationRequest,
-        Shortfall, Usage,
+        Bill, Call, Cap, Charge, Charges, Headroom, Incurred, Pricing, Remedy, Reservation,
+        ReservationRequest, Shortfall, Usage,
     },
     store::Settlement,
 };
@@ -45,6 +45,11 @@ pub trait Journal: Send {
         settlement: Settlement,
         reservation_request: Option<ReservationRequest>,
     ) -> impl Future<Output = Result<Option<Result<Reservation, Shortfall>>, Self::Error>> + Send;
+
+    /// Held from the reading of the limits until the call is open, where other meters' calls count against them too.
+    fn exclusion(&mut self) -> impl Future<Output = Option<OwnedSemaphorePermit>> + Send {
+        std::future::ready(None)
+    }
 
     /// Runs while a call waits, and resolves if it must stop waiting.
     fn interruption(&mut self) -> impl Future<Output = Self::Error> + Send;
@@ -179,10 +184,26 @@ impl Meter {
         self.commit(journal, None).await.map(drop)
     }
 
-    /// Gives the calls that a last commit must book. A call whose permit is `still_running` is left for later.
-    pub fn close(&self, still_running: Option<&Permit>) -> Vec<Call> {
-        self.calls()
-            .close(still_running.map(|permit| permit.call().number))
+    /// Gives the calls that a last commit must book. Those with the numbers `still_running` are left for later.
+    pub fn close(&self, still_running: &[u32]) -> Vec<Call> {
+        self.calls().close(still_running)
+    }
+
+    /// The numbers of the calls that are not settled, once no commit is under way.
+    pub async fn running_calls(&self) -> Vec<u32> {
+        let _turn = self.committing.lock().await;
+        self.calls().running().map(|call| call.number).collect()
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.calls().unwritten().next().is_none()
+    }
+
+    /// What the task's limits leave for one more call, whoever reserves it.
+    pub fn task_headrooms(&self, limits: &Limits) -> Result<[Headroom<'static>; 2], Shortfall> {
+        let calls = self.calls();
+        limits.check_call_count(&calls)?;
+        Ok(limits.task_headrooms(&calls))
     }
 
     /// Fails if a call would be refused, however long it waited. It reserves nothing.
@@ -232,6 +253,7 @@ impl Meter {
         request: &CallRequest<'_>,
         adjust: impl FnOnce(ReservationRequest) -> ReservationRequest,
     ) -> Result<Result<Reservation, Shortfall>, J::Error> {
+        let _exclusion = journal.exclusion().await;
         let _turn = self.committing.lock().await;
         let reservation_request = match journal
             .limits()
@@ -389,7 +411,7 @@ mod tests {
             assert_eq!(journal.0.lock().unwrap().booked, booked);
         }
         assert_eq!(
-            (meter.usage().spend.tokens.total_tokens, meter.close(None)),
+            (meter.usage().spend.tokens.total_tokens, meter.close(&[])),
             (330, vec![])
         );
     }
@@ -436,7 +458,7 @@ mod tests {
         drop(reserve(&first, &journal).await.unwrap());
         assert!(reserve(&second, &journal).now_or_never().is_none());
 
-        let calls = first.close(None);
+        let calls = first.close(&[]);
         assert_eq!(
             (calls[0].charge().tokens, first.usage().spend.unreported_calls),
             (1000, 1)

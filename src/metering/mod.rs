@@ -14,6 +14,6 @@ mod reports;
 
 pub use changes::{Changes, Phase};
 pub use ledger::Ledger;
-pub use limits::{CallRequest, Limits};
+pub use limits::{CallRequest, Limits, Unattributed};
 pub use meter::{Decision, Journal, Meter, Permit};
 pub use reports::{ReportCursor, Serving, reports};

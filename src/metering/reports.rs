@@ -13,7 +13,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::{changes::Phase, ledger::Ledger};
 use crate::{
     accounting::Charge,
-    bundle::{Problem, Report},
+    bundle::{Discovery, Problem, Report},
     store::{self, StoreError},
 };
 
@@ -33,6 +33,8 @@ pub struct Serving {
     pub budgets: Vec<String>,
     pub awaits_clearance: bool,
     pub directory: Option<String>,
+    pub discovery: Discovery,
+    pub has_unattributed_calls: bool,
 }
 
 /// The report now, on each change, and a last time when the process has stopped. With no cursor, they have no daily rows.
@@ -49,6 +51,7 @@ pub fn reports(
         serving: Box::new(serving),
         next: Next::AtOnce,
         revision: None,
+        discovery: None,
     };
     stream::unfold(reporter, async |mut reporter| {
         Some((reporter.next_report().await?, reporter))
@@ -75,6 +78,8 @@ struct Reporter {
     next: Next,
     /// That of the last report.
     revision: Option<u64>,
+    /// As the stream last had it.
+    discovery: Option<Arc<Discovery>>,
     _open: TaskTrackerToken,
 }
 
@@ -130,7 +135,7 @@ impl Reporter {
         let _ = timeout(INTERVAL - URGENT_INTERVAL, changes.wait_for(is_urgent)).await;
     }
 
-    async fn report(&self, posting: store::Result<bool>) -> Report {
+    async fn report(&mut self, posting: store::Result<bool>) -> Report {
         let Serving {
             bundle,
             mut problem,
@@ -138,7 +143,11 @@ impl Reporter {
             budgets,
             awaits_clearance,
             directory,
+            discovery,
+            has_unattributed_calls,
         } = (self.serving)();
+        let is_news = self.discovery.as_deref() != Some(&discovery);
+        let discovery = is_news.then(|| self.discovery.insert(Arc::new(discovery)).clone());
         // A call that leaves the queue after this is counted twice, rather than not at all.
         let (demand, demands) = self.ledger.queues().demands();
         let read = async {
@@ -166,6 +175,8 @@ impl Reporter {
             demands,
             directory,
             awaits_clearance,
+            discovery,
+            has_unattributed_calls,
             is_final: false,
         }
     }

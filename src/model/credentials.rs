@@ -52,11 +52,6 @@ impl Identity {
         credentials: &mut Credentials,
         secrets: &Secrets,
     ) -> Result<Option<Self>, Problem> {
-        let has_key = spec.api_key_secret_ref.is_some()
-            || spec
-                .headers
-                .iter()
-                .any(|header| ["authorization", "api-key"].contains(&&*header.name.to_lowercase()));
         let context = || {
             Context::new()
                 .with_env(OsEnv)
@@ -65,7 +60,7 @@ impl Identity {
                 .with_crypto(System)
         };
         Ok(Some(match (spec.provider, &spec.bedrock, &spec.vertex_ai) {
-            _ if has_key => return Ok(None),
+            _ if spec.has_key() => return Ok(None),
             (Provider::AzureOpenAI, ..) => Self::Azure(Default::default()),
             (_, Some(bedrock), _) => {
                 let signer = aws::RequestSigner::new("bedrock", &bedrock.region)

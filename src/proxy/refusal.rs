@@ -11,6 +11,7 @@ use crate::{
     api::ModelConfigSpec,
     bundle::REFUSAL_HEADER,
     model::relay::{self, Head, Unmeterable},
+    store::StoreError,
 };
 
 /// Clients see the variants' names.
@@ -68,6 +69,10 @@ impl RefusalKind {
 }
 
 impl Refusal {
+    pub(super) fn stopping() -> Self {
+        RefusalKind::Unavailable.because("the proxy's pod is stopping; try again")
+    }
+
     pub(super) fn for_at_least(self, wait: Duration) -> Self {
         Self {
             wait: wait.max(self.wait),
@@ -94,6 +99,14 @@ impl Refusal {
             headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
         (status, headers, body).into_response()
+    }
+}
+
+impl From<StoreError> for Refusal {
+    fn from(error: StoreError) -> Self {
+        // Its words may name the platform's database.
+        tracing::warn!(%error, "cannot put a call on record");
+        RefusalKind::Unavailable.because("the proxy cannot put the call on record; try again")
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use jiff::{Timestamp, civil::Date};
 
-use super::{Refusal, RefusalKind};
+use super::{Refusal, RefusalKind, Spender};
 use crate::{
     accounting::{Attribution, Sku, utc_day},
     api::Labels,
@@ -31,14 +31,6 @@ pub enum Client {
     },
     /// A program on the machine of `cardinal run`.
     Local,
-}
-
-pub(super) struct Spender {
-    pub namespace: String,
-    /// What its records go by.
-    pub name: String,
-    pub subject: String,
-    pub limits: Limits,
 }
 
 #[derive(Default)]

@@ -66,9 +66,9 @@ fn check_room(held: usize, more: usize) -> Result<(), Refusal> {
         Ok(())
     } else if MEMORY.could_fit(Need::NewWork, 2 * held + more + more / 8) {
         Err(RefusalKind::Unavailable
-            .because("the shared model has too little memory left for this request; try again"))
+            .because("the proxy has too little memory left for this request; try again"))
     } else {
         Err(RefusalKind::TooLarge
-            .because("the request is too large, or has too many values, for the shared model's memory limit"))
+            .because("the request is too large, or has too many values, for the proxy's memory limit"))
     }
 }

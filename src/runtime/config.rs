@@ -143,6 +143,21 @@ impl Config {
             .unwrap_or(0)
     }
 
+    /// Fails while a new store could refill the day's and month's caps.
+    pub(super) fn check_carryover(&self, store_id: &str) -> Result<(), &'static str> {
+        let is_for_another = self
+            .bundle
+            .carryover
+            .as_ref()
+            .is_some_and(|it| it.store_id != store_id);
+        if is_for_another && self.bundle.budget.has_period_cap() {
+            return Err(
+                "the agent's store is new, and the controller has not yet told it what this day and month have spent",
+            );
+        }
+        Ok(())
+    }
+
     pub fn problem(&self) -> Option<Problem> {
         self.problem.clone().or_else(|| self.tools.problem())
     }
@@ -160,7 +175,7 @@ impl Config {
         let Some(model) = &self.model else {
             return Charge::default();
         };
-        if self.bundle.sharing.is_some() {
+        if self.bundle.sharing.is_some() || self.bundle.container.is_some() {
             return proxy::smallest_call(&model.spec);
         }
         let prefix = self.prefix(model, &self.tools.current_tool_set());

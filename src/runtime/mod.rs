@@ -4,6 +4,7 @@
 mod caller;
 mod clearance;
 mod config;
+mod container;
 mod metrics;
 mod running;
 mod services;
@@ -18,6 +19,7 @@ use std::{
 
 pub use caller::Caller;
 pub use config::Config;
+pub use container::Container;
 use futures::{FutureExt, Stream, future::OptionFuture};
 use jiff::{Timestamp, civil::Date};
 pub use stream::Subscription;
@@ -26,15 +28,16 @@ pub use tasks::TaskService;
 use self::{services::Services, stream::Halt};
 use crate::{
     a2a::{Error, ErrorKind},
-    bundle::{CallerSpend, Clearance, ProblemKind, Report},
+    bundle::{CallerSpend, Clearance, Discovery, ProblemKind, Report},
     memory,
-    metering::{self, Ledger, ReportCursor, Serving},
-    proxy::Proxy,
+    metering::{self, Ledger, Phase, ReportCursor, Serving},
+    proxy::{Proxy, Relay},
     store::{Store, StoreError},
     telemetry::{
         self,
         metrics::{Registry, Snapshot},
     },
+    tools::image::ImageEndpoint,
 };
 
 /// How long halted tasks get for their last writes at shutdown.
@@ -52,8 +55,9 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub async fn start(store: Store, config: Config) -> Arc<Self> {
-        let services = Arc::new(Services::new(store, config));
+    /// With an `image`, the tasks go to that.
+    pub async fn start(store: Store, config: Config, image: Option<ImageEndpoint>) -> Arc<Self> {
+        let services = Arc::new(Services::new(store, config, image));
         tokio::spawn(watch_tools(
             Arc::downgrade(&services),
             services.config().tools.changes(),
@@ -80,6 +84,10 @@ impl Runtime {
         self.proxy.as_deref()
     }
 
+    pub fn container(&self) -> Option<&Container> {
+        self.services.container.as_deref()
+    }
+
     pub fn ledger(&self) -> &Ledger {
         &self.services.ledger
     }
@@ -90,7 +98,13 @@ impl Runtime {
 
     pub fn reconfigure(&self, config: Config) {
         let suspend = config.bundle.suspend;
+        let concurrency = |config: &Config| config.bundle.container.as_ref()?.concurrent_tasks;
+        let has_new_concurrency = concurrency(&config) != concurrency(&self.config());
         self.services.set_config(config);
+        if let Some(container) = self.container() {
+            container.forget_unattributed_calls(has_new_concurrency);
+            container.roster().wake();
+        }
         if suspend {
             self.suspend_running();
         }
@@ -106,9 +120,13 @@ impl Runtime {
         self.services.clearances.accept(clearance);
     }
 
-    /// Whether the store has ever been reached. A pod that has not must not replace one that has.
+    /// Whether the store and the image have ever been reached. A pod that has not must not replace one that has. With no
+    /// such pod, it is better that stored tasks can be read, and new ones are told why they fail.
     pub fn is_ready(&self) -> bool {
-        !self.services.store.id().is_empty()
+        let lacks_image = self
+            .container()
+            .is_some_and(|container| !container.agent().has_answered());
+        !self.services.store.id().is_empty() && !(lacks_image && self.config().bundle.capacity.has_successor)
     }
 
     /// Resolves if the runtime cannot go on, so that the process must exit and be started again.
@@ -118,19 +136,27 @@ impl Runtime {
     }
 
     /// Refuses new tasks, and hands each running one over at its next checkpoint, or else when `deadline` resolves.
-    /// With an ephemeral store they go on until then, and the rest fail.
+    /// With an ephemeral store or a container they go on until then, and the rest fail.
     pub async fn drain(&self, deadline: impl Future<Output = ()>) {
-        let halt = if self.is_ephemeral || self.config().bundle.capacity.is_ephemeral {
+        let halt = if self.is_ephemeral
+            || self.container().is_some()
+            || self.config().bundle.capacity.is_ephemeral
+        {
             Halt::Shutdown
         } else {
             Halt::HandOver
         };
         let deadline = deadline.shared();
-        let calls = OptionFuture::from(self.proxy().map(|proxy| proxy.drain(deadline.clone())));
-        tokio::join!(calls, self.services.running.drain(deadline, halt));
+        // Running tasks need the relay.
+        self.services.running.drain(deadline.clone(), halt).await;
+        let relay = self
+            .proxy()
+            .map(Proxy::relay)
+            .or(self.container().map(Container::relay));
+        OptionFuture::from(relay.map(|relay| relay.drain(deadline))).await;
         let last_writes = async {
             self.services.running.ended().await;
-            OptionFuture::from(self.proxy().map(Proxy::ended)).await;
+            OptionFuture::from(relay.map(Relay::ended)).await;
             let config = self.config();
             if !config.bundle.team_budgets.is_empty() || self.proxy.is_some() {
                 self.ledger().surrender_grants().await;
@@ -143,6 +169,17 @@ impl Runtime {
         self.ledger().changes().stop();
     }
 
+    /// Resolves when the tasks have ended in a drain, or after `patience` if none has begun by then.
+    pub async fn drained(&self, patience: Duration) {
+        let mut changes = self.ledger().changes().subscribe();
+        let mut stopped =
+            std::pin::pin!(async { drop(changes.wait_for(|phase| *phase == Phase::Stopped).await) });
+        if tokio::time::timeout(patience, &mut stopped).await.is_err() && self.services.running.is_draining()
+        {
+            stopped.await;
+        }
+    }
+
     pub fn reports(&self, cursor: Option<ReportCursor>) -> impl Stream<Item = Report> + use<> {
         let services = self.services.clone();
         let proxy = self.proxy.clone();
@@ -152,9 +189,15 @@ impl Runtime {
                 Some(proxy) => proxy.in_force(),
                 None => (config.bundle.attribution.budgets.clone(), None),
             };
+            let container = services.container.as_deref();
             Serving {
                 bundle: config.fingerprint.clone(),
-                problem: config.problem(),
+                problem: config.problem().or_else(|| container?.agent().problem()),
+                discovery: Discovery {
+                    image_card: container.and_then(|container| container.agent().card()),
+                    tool_servers: config.tools.listings(),
+                },
+                has_unattributed_calls: container.is_some_and(Container::has_unattributed_calls),
                 smallest_call: config.smallest_call(),
                 budgets,
                 directory,
@@ -233,6 +276,9 @@ async fn announce_news(services: Weak<Services>) {
                 *announced = disk.free_bytes;
                 services.ledger.changes().announce_later();
             }
+        }
+        if let Some(container) = &services.container {
+            container.forget_unattributed_calls(false);
         }
         services.ledger.changes().announce_if_owed();
     }

@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{clearance::Clearances, config::Config, metrics::TurnMetrics, running::RunningTurns};
+use super::{
+    clearance::Clearances, config::Config, container::Container, metrics::TurnMetrics, running::RunningTurns,
+};
 use crate::{
     a2a::{Error, ErrorKind},
     memory::{MEMORY, Need},
     metering::Ledger,
     store::Store,
+    tools::image::ImageEndpoint,
 };
 
 pub(super) struct Services {
@@ -18,14 +21,18 @@ pub(super) struct Services {
     pub running: RunningTurns,
     pub metrics: TurnMetrics,
     pub clearances: Clearances,
+    /// Set if the tasks go to an image, and not to the built-in loop.
+    pub container: Option<Arc<Container>>,
     config: watch::Sender<Arc<Config>>,
 }
 
 impl Services {
-    pub fn new(store: Store, config: Config) -> Self {
+    pub fn new(store: Store, config: Config, image: Option<ImageEndpoint>) -> Self {
         let store = Arc::new(store);
+        let ledger = Arc::new(Ledger::new(store.clone()));
         Self {
-            ledger: Arc::new(Ledger::new(store.clone())),
+            container: image.map(|image| Arc::new(Container::start(image, store.clone(), ledger.clone()))),
+            ledger,
             store,
             running: RunningTurns::default(),
             metrics: TurnMetrics::default(),
@@ -44,6 +51,13 @@ impl Services {
 
     pub fn config_changes(&self) -> watch::Receiver<Arc<Config>> {
         self.config.subscribe()
+    }
+
+    /// Books the unattributed calls that a dead process had open. A store that fails is in the reports.
+    pub async fn close_orphaned_calls(&self) {
+        while let Ok(1..) = self.store.close_orphaned_calls().await {
+            self.ledger.changes().announce();
+        }
     }
 
     /// `own` is how many of the running turns are the asker's.

@@ -49,7 +49,8 @@ pub(super) struct Activity {
 /// An event that is no chunk of the answer.
 enum Item {
     Activity(Box<TaskStatus>),
-    Result(Box<Artifact>),
+    /// A result, or what a container has written.
+    Artifact(Box<ArtifactUpdate>),
     /// The answer begins again after so many bytes, as a call that was cut is made anew.
     Retraction(usize),
 }
@@ -107,11 +108,12 @@ fn unretracted<'a>(answer: &'a str, items: &[Item]) -> &'a str {
     &answer[start.unwrap_or(0)..]
 }
 
+fn is_answer(artifact: &Artifact) -> bool {
+    artifact.artifact_id == ANSWER_ARTIFACT && artifact.plain_text().is_some()
+}
+
 fn answer_artifact(text: &str) -> Artifact {
-    Artifact {
-        artifact_id: ANSWER_ARTIFACT.into(),
-        parts: vec![Part::text(text)],
-    }
+    Artifact::new(ANSWER_ARTIFACT, vec![Part::text(text)])
 }
 
 impl TaskStream {
@@ -119,7 +121,7 @@ impl TaskStream {
         let answer = started
             .task
             .artifacts
-            .drain(..)
+            .extract_if(.., |artifact| is_answer(artifact))
             .map(|artifact| text_of(&artifact.parts, ""))
             .collect();
         let progress = Progress {
@@ -194,7 +196,7 @@ impl TaskStream {
         task
     }
 
-    fn show_message(&self, message: Message) {
+    pub fn show_message(&self, message: Message) {
         let status = TaskStatus {
             state: TaskState::Working,
             message: Some(message),
@@ -210,12 +212,19 @@ impl TaskStream {
             media_type: Some(crate::a2a::JSON.into()),
             ..Part::default()
         };
-        let artifact = Artifact {
-            artifact_id: RESULT_ARTIFACT.into(),
-            parts: vec![part],
-        };
+        self.show_artifact(ArtifactUpdate {
+            artifact: Artifact::new(RESULT_ARTIFACT, vec![part]),
+            last_chunk: true,
+            ..ArtifactUpdate::default()
+        });
+    }
+
+    /// It is given this task's ids.
+    pub fn show_artifact(&self, mut update: ArtifactUpdate) {
+        update.task_id.clone_from(&self.started.task.id);
+        update.context_id.clone_from(&self.started.task.context_id);
         self.progress
-            .send_modify(|progress| progress.add_item(Item::Result(Box::new(artifact))));
+            .send_modify(|progress| progress.add_item(Item::Artifact(Box::new(update))));
     }
 
     /// The task as it stands.
@@ -250,9 +259,10 @@ impl TaskStream {
     /// Adds what a later state of the task has beyond this one.
     pub fn catch_up(&self, later: &Task) {
         let known = self.snapshot();
-        let part = |task: &Task, id| task.artifacts.iter().find(|it| it.artifact_id == id).cloned();
-        let answer = |task| {
-            part(task, ANSWER_ARTIFACT)
+        let answer = |task: &Task| {
+            task.artifacts
+                .iter()
+                .find(|it| is_answer(it))
                 .map(|it| text_of(&it.parts, ""))
                 .unwrap_or_default()
         };
@@ -273,10 +283,10 @@ impl TaskStream {
             .iter()
             .filter(|it| it.role == Role::Agent && !seen.contains(&it.message_id));
         news.for_each(|message| self.show_message(message.clone()));
-        if let Some(result) = part(later, RESULT_ARTIFACT).filter(|_| part(&known, RESULT_ARTIFACT).is_none())
-        {
-            self.progress
-                .send_modify(|progress| progress.add_item(Item::Result(Box::new(result))));
+        let last_chunk = later.status.state == TaskState::Completed;
+        let others = later.artifacts.iter().filter(|artifact| !is_answer(artifact));
+        for update in others.filter_map(|artifact| known.update_to(artifact.clone())) {
+            self.show_artifact(ArtifactUpdate { last_chunk, ..update });
         }
     }
 
@@ -331,7 +341,7 @@ impl TaskStream {
         for item in items {
             match item {
                 Item::Activity(status) => task.history.extend(status.message.clone()),
-                Item::Result(artifact) => task.artifacts.push(*artifact.clone()),
+                Item::Artifact(update) => task.put_artifact(update.artifact.clone(), update.append),
                 Item::Retraction(_) => {}
             }
         }
@@ -391,18 +401,7 @@ impl Subscription {
         };
         let event = |item: &Item| match item {
             Item::Retraction(_) => chunk("", false, false),
-            Item::Result(artifact) => {
-                let task_id = id.clone();
-                let context_id = context_id.clone();
-                let artifact = *artifact.clone();
-                Event::ArtifactUpdate(ArtifactUpdate {
-                    task_id,
-                    context_id,
-                    artifact,
-                    append: false,
-                    last_chunk: true,
-                })
-            }
+            Item::Artifact(update) => Event::ArtifactUpdate(*update.clone()),
             Item::Activity(status) => {
                 let task_id = id.clone();
                 let context_id = context_id.clone();

@@ -1,7 +1,12 @@
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
+
+use axum::{Router, http::Request};
 
 use futures::future::OptionFuture;
-use hyper::service::{Service, service_fn};
+use hyper::{
+    body::Incoming,
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::{conn::auto, graceful::GracefulShutdown},
@@ -9,7 +14,7 @@ use hyper_util::{
 };
 use tokio::net::TcpListener;
 
-use super::{Server, responses::KEEP_ALIVE_INTERVAL, routes};
+use super::{Server, model_calls, responses::KEEP_ALIVE_INTERVAL, routes};
 use crate::memory::{MEMORY, Need};
 
 /// Also how long an unused connection stays open, so it exceeds clients' and proxies' own limits.
@@ -22,26 +27,98 @@ const BUFFER_BYTES_MAX: usize = 128 << 10;
 const STREAMS_MAX: u32 = 1024;
 const LAST_RESPONSES_WAIT: Duration = Duration::from_secs(1);
 
+pub struct Listeners {
+    pub main: TcpListener,
+    pub control: Option<TcpListener>,
+    /// For the image's model calls, on loopback.
+    pub model_proxy: Option<TcpListener>,
+}
+
+impl From<TcpListener> for Listeners {
+    fn from(main: TcpListener) -> Self {
+        Self {
+            main,
+            control: None,
+            model_proxy: None,
+        }
+    }
+}
+
+/// Changes a request before it is routed.
+type Prepare = Arc<dyn Fn(&mut Request<Incoming>) + Send + Sync>;
+
+/// A port, and what it serves.
+pub(super) struct Site {
+    listener: TcpListener,
+    router: Router,
+    prepare: Prepare,
+}
+
+impl Site {
+    pub fn new(listener: TcpListener, router: Router) -> Self {
+        Self {
+            listener,
+            router,
+            prepare: Arc::new(routes::add_host),
+        }
+    }
+}
+
 /// Serves until `stop` resolves, and then lets the last responses go out. Once `leaving` resolves, each
 /// connection closes after its response, so that clients move to another pod.
 pub async fn serve(
     server: Server,
-    listener: TcpListener,
-    control_listener: Option<TcpListener>,
+    listeners: Listeners,
     leaving: impl Future<Output = ()>,
     stop: impl Future<Output = ()>,
 ) {
     let runtime = server.runtime.clone();
     let server = Arc::new(server);
-    let [service, control_service] =
-        [routes::router(server.clone()), routes::control_router(server)].map(|router| {
-            let router = TowerToHyperService::new(router);
-            let runtime = runtime.clone();
-            service_fn(move |mut request| {
-                routes::normalise(&mut request, &runtime.config().bundle);
-                router.call(request)
-            })
+    let control = listeners
+        .control
+        .map(|listener| Site::new(listener, routes::control_router(server.clone())));
+    let model_proxy = listeners
+        .model_proxy
+        .map(|listener| Site::new(listener, model_calls::image_router(server.clone())));
+    let main = Site {
+        listener: listeners.main,
+        router: routes::router(server),
+        prepare: Arc::new(move |request| routes::normalise(request, &runtime.config().bundle)),
+    };
+    serve_sites(
+        control.into_iter().chain(model_proxy).chain([main]).collect(),
+        leaving,
+        stop,
+    )
+    .await
+}
+
+pub(super) async fn serve_sites(
+    sites: Vec<Site>,
+    leaving: impl Future<Output = ()>,
+    stop: impl Future<Output = ()>,
+) {
+    let service = |Site {
+                       listener,
+                       router,
+                       prepare,
+                   }| {
+        let router = TowerToHyperService::new(router);
+        let service = service_fn(move |mut request| {
+            prepare(&mut request);
+            router.call(request)
         });
+        (listener, service)
+    };
+    let sites: Vec<_> = sites.into_iter().map(service).collect();
+    let accept = || {
+        poll_fn(|context| {
+            let mut polls = sites
+                .iter()
+                .map(|(listener, service)| listener.poll_accept(context).map(|accepted| (accepted, service)));
+            polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+        })
+    };
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1()
         .timer(TokioTimer::new())
@@ -63,8 +140,7 @@ pub async fn serve(
                 closing = Some(tokio::spawn(std::mem::take(&mut connections).shutdown()));
                 continue;
             }
-            accepted = listener.accept() => (accepted, &service),
-            Some(accepted) = OptionFuture::from(control_listener.as_ref().map(TcpListener::accept)) => (accepted, &control_service),
+            accepted = accept() => accepted,
         };
         match accepted {
             Ok(_) if !MEMORY.has_room(Need::Connection, 0) => {}
@@ -85,7 +161,7 @@ pub async fn serve(
             }
         }
     }
-    drop((listener, control_listener));
+    drop(sites);
     let closed = futures::future::join(connections.shutdown(), OptionFuture::from(closing));
     let _ = tokio::time::timeout(LAST_RESPONSES_WAIT, closed).await;
 }

@@ -3,24 +3,23 @@
 mod access_log;
 mod auth;
 mod grpc;
+mod hosted;
 mod jsonrpc;
-mod keys;
 mod listen;
 pub mod methods;
+mod model_calls;
 mod mounts;
 mod protobuf;
 mod requests;
 mod responses;
 mod rest;
-mod review;
 mod routes;
-mod shared_model;
 
 use std::sync::Arc;
 
-pub use auth::Authenticator;
-pub use keys::{KeySource, Keys};
-pub use listen::serve;
+pub use auth::{Authenticator, KeySource, Keys};
+pub use hosted::{ToolsFront, serve_stdio};
+pub use listen::{Listeners, serve};
 pub use mounts::Mounts;
 
 use crate::runtime::Runtime;

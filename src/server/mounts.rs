@@ -17,7 +17,7 @@ use crate::{
     store::PostgresSecrets,
 };
 
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The bundle and Secrets as the kubelet mounts them.
 pub struct Mounts {
@@ -28,16 +28,11 @@ pub struct Mounts {
 
 impl Mounts {
     pub fn load(&self, previous: Option<&Config>) -> anyhow::Result<Config> {
-        let read = || {
-            let bytes = fs::read(&self.bundle_file)?;
-            anyhow::Ok((serde_json::from_slice::<Bundle>(&bytes)?, fingerprint(&bytes)))
-        };
-        let (bundle, fingerprint) =
-            read().with_context(|| format!("cannot load {}", self.bundle_file.display()))?;
+        let (bundle, fingerprint) = self.bundle::<Bundle>()?;
         MEMORY.set_limit(bundle.capacity.memory_limit(cgroup_limit()));
         let secrets = Secrets {
             namespace: &bundle.namespace.clone(),
-            read: &|name| read_secret(&self.secrets_dir.join(name)),
+            read: &|name| self.secret(name),
         };
         Ok(Config::load(
             bundle,
@@ -46,6 +41,19 @@ impl Mounts {
             Some(&self.tokens_dir),
             previous,
         ))
+    }
+
+    /// With its fingerprint.
+    pub(super) fn bundle<B: serde::de::DeserializeOwned>(&self) -> anyhow::Result<(B, String)> {
+        let read = || {
+            let bytes = fs::read(&self.bundle_file)?;
+            anyhow::Ok((serde_json::from_slice(&bytes)?, fingerprint(&bytes)))
+        };
+        read().with_context(|| format!("cannot load {}", self.bundle_file.display()))
+    }
+
+    pub(super) fn secret(&self, name: &str) -> Option<SecretKeys> {
+        read_secret(&self.secrets_dir.join(name))
     }
 
     /// Reads a database's URL and certificate authorities, each time that it is called.
@@ -79,7 +87,7 @@ impl Mounts {
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
             let current = runtime.config();
-            let stamps = self.stamps(&current.bundle);
+            let stamps = self.stamps(current.bundle.secret_refs());
             if stamps == loaded {
                 continue;
             }
@@ -99,8 +107,11 @@ impl Mounts {
 
     /// The kubelet writes every version of a file anew, which gives it a new time. A Secret's
     /// folder has a stamp too, to tell a missing Secret from a missing key.
-    fn stamps(&self, bundle: &Bundle) -> Vec<Option<(SystemTime, u64)>> {
-        let secrets = bundle.secret_refs().flat_map(|SecretKeyRef { name, key }| {
+    pub(super) fn stamps<'a>(
+        &self,
+        secrets: impl Iterator<Item = &'a SecretKeyRef>,
+    ) -> Vec<Option<(SystemTime, u64)>> {
+        let secrets = secrets.flat_map(|SecretKeyRef { name, key }| {
             let dir = self.secrets_dir.join(&name.0);
             [dir.join(&key.0), dir]
         });

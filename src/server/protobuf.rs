@@ -25,9 +25,7 @@ pub fn append(buffer: &mut Vec<u8>, payload: Payload) -> Result<()> {
                 .try_for_each(|task| append_task_field(buffer, task))?;
             append_as::<pb::ListTasksResponse>(buffer, page)
         }
-        Payload::Event(Event::ArtifactUpdate(update))
-            if matches!(update.artifact.parts[..], [Part { text: Some(_), .. }]) =>
-        {
+        Payload::Event(Event::ArtifactUpdate(update)) if update.artifact.plain_text().is_some() => {
             text_chunk(update).encode_raw(buffer);
             Ok(())
         }

@@ -67,6 +67,16 @@ fn check_room(weight: usize) -> Result<(), Error> {
     }
 }
 
+pub fn host(headers: &HeaderMap) -> &str {
+    let host = headers
+        .get("host")
+        .and_then(|host| host.to_str().ok())
+        .unwrap_or_default();
+    host.rsplit_once(':')
+        .filter(|(_, port)| !port.ends_with(']'))
+        .map_or(host, |(name, _)| name)
+}
+
 pub fn version(head: &Parts) -> Result<Version, Error> {
     let in_header = head
         .headers

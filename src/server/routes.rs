@@ -13,16 +13,19 @@ use jiff::civil::Date;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Server, access_log, grpc, jsonrpc, requests, responses, rest, shared_model};
+use super::{Server, access_log, grpc, jsonrpc, model_calls, requests, responses, rest};
 use crate::{
     a2a::{self, Error, ErrorKind},
     bundle::{
-        Audience, Bundle, CALLERS_PATH, CLEARANCE_PATH, DIRECTORY_PATH, GRANT_PATH, HALT_PATH, READY_PATH,
-        REPORT_PATH, TASK_CALLER_PATH, fingerprint,
+        Audience, Bundle, CALLERS_PATH, CLEARANCE_PATH, DIRECTORY_PATH, DRAINED_PATH, GRANT_PATH, HALT_PATH,
+        READY_PATH, REPORT_PATH, TASK_CALLER_PATH, fingerprint,
     },
     proxy::Proxy,
     telemetry::metrics,
 };
+
+/// Longer than a stopping pod waits for its Service before it drains.
+const DRAIN_PATIENCE: std::time::Duration = std::time::Duration::from_secs(4);
 
 /// What the controller and Prometheus use, and nothing of A2A. A mesh can leave this port out.
 pub fn control_router(server: Arc<Server>) -> Router {
@@ -46,19 +49,20 @@ pub fn router(server: Arc<Server>) -> Router {
         .route(READY_PATH, get(readiness))
         .route("/healthz", get(|| async { "ok" }));
     if server.runtime.proxy().is_some() {
-        return common.fallback(shared_model::handle).with_state(server);
+        return common.fallback(model_calls::of_shared_model).with_state(server);
     }
     common
         .route("/", post(jsonrpc::handle))
         .route(a2a::CARD_PATH, get(card))
         .route(TASK_CALLER_PATH, get(caller_of_task))
+        .route(DRAINED_PATH, get(drained))
         .route(grpc::PATH, post(grpc::handle))
         .fallback(rest::handle)
         .with_state(server)
 }
 
-/// Gives the request a Host header, which HTTP/2 has not, and takes the public path off the front.
-pub fn normalise<B>(request: &mut Request<B>, bundle: &Bundle) {
+/// HTTP/2 has no Host header.
+pub fn add_host<B>(request: &mut Request<B>) {
     if let Some(host) = request
         .uri()
         .authority()
@@ -66,6 +70,11 @@ pub fn normalise<B>(request: &mut Request<B>, bundle: &Bundle) {
     {
         request.headers_mut().entry(header::HOST).or_insert(host);
     }
+}
+
+/// Also takes the public path off the front.
+pub fn normalise<B>(request: &mut Request<B>, bundle: &Bundle) {
+    add_host(request);
     let prefix = &bundle.cards.path_prefix;
     let full = request.uri().path_and_query().map_or("", |full| full.as_str());
     let rest = full
@@ -80,19 +89,9 @@ pub fn normalise<B>(request: &mut Request<B>, bundle: &Bundle) {
     }
 }
 
-pub fn host(headers: &HeaderMap) -> &str {
-    let host = headers
-        .get(header::HOST)
-        .and_then(|host| host.to_str().ok())
-        .unwrap_or_default();
-    host.rsplit_once(':')
-        .filter(|(_, port)| !port.ends_with(']'))
-        .map_or(host, |(name, _)| name)
-}
-
 /// Whether a request came by the Service or the pod's address, and through no gateway.
 fn is_direct(headers: &HeaderMap, bundle: &Bundle) -> bool {
-    let host = host(headers);
+    let host = requests::host(headers);
     let namespace = &bundle.namespace;
     let is_service = host
         .split_once('.')
@@ -244,6 +243,11 @@ async fn readiness(State(server): State<Arc<Server>>) -> Response {
         Ok(()) | Err(None) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
         Err(Some(why)) => (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
     }
+}
+
+/// The kubelet asks before it stops the image, which it also does when only that container is restarted.
+async fn drained(State(server): State<Arc<Server>>) {
+    server.runtime.drained(DRAIN_PATIENCE).await
 }
 
 /// The kubelet no longer refreshes a draining pod's bundle, so `suspend` reaches it this way.

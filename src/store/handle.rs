@@ -6,9 +6,9 @@ use anyhow::Context;
 use jiff::{Timestamp, civil::Date};
 
 use super::{
-    Acquisition, Adoption, Conversation, Cursor, DuePush, Ending, LateCall, LoneCall, Page, PostgresSettings,
-    PushTarget, Result, Results, Saved, Signal, Step, StoreError, StoredTask, TaskFilter, TaskProgress,
-    WhenLocked,
+    Acquisition, Adoption, Conversation, Cursor, DuePush, Ending, LateCalls, LoneCall, Page,
+    PostgresSettings, PushTarget, Result, Results, Saved, Signal, Step, StoreError, StoredTask, TaskFilter,
+    TaskProgress, WhenLocked,
     engine::sqlite::Sqlite,
     tables::{
         books::Books, checkpoints, conversations, directory, ledger, listing, open_calls, pushes, replicas,
@@ -86,10 +86,10 @@ impl Store {
             .await
     }
 
-    /// Books the call that outlasted its task, whose metadata now has that call's usage.
-    pub async fn end_call(&self, late: Arc<LateCall>) -> Result<()> {
+    /// Books the calls that outlasted their task, whose metadata now has their usage.
+    pub async fn end_calls(&self, late: Arc<LateCalls>) -> Result<()> {
         self.writer
-            .write(Purpose::Ending, async move |tx| turns::end_call(tx, &late).await)
+            .write(Purpose::Ending, async move |tx| turns::end_calls(tx, &late).await)
             .await
     }
 

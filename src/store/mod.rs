@@ -126,7 +126,7 @@ pub struct Ending {
     pub stored: StoredTask,
     /// The calls that no step has booked, all settled.
     pub calls: Vec<Call>,
-    /// Whether the task's last call is still being read. The task then stays its runtime's until `end_call`.
+    /// Whether a call of the task's is still being read. The task then stays its runtime's until `end_calls`.
     pub has_open_call: bool,
     pub end_state: EndState,
 }
@@ -143,12 +143,12 @@ pub enum EndState {
     },
 }
 
-/// A call that ended after its task did.
+/// The calls that ended after their task did.
 #[derive(Clone, Debug)]
-pub struct LateCall {
+pub struct LateCalls {
     pub task_id: String,
     pub caller: String,
-    pub call: Call,
+    pub calls: Vec<Call>,
     /// What replaces the task's metadata of the same names.
     pub metadata: Metadata,
 }

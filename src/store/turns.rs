@@ -1,12 +1,10 @@
 //! The writes of a turn. Each asks all that it must know at once and defers the rest, so on PostgreSQL its commit takes
 //! two round trips.
 
-use std::slice;
-
 use futures::try_join;
 
 use super::{
-    Acquisition, EndState, Ending, LateCall, Result, Step, StoreError,
+    Acquisition, EndState, Ending, LateCalls, Result, Step, StoreError,
     tables::{
         checkpoints,
         ledger::{self, OpenCalls},
@@ -102,19 +100,20 @@ pub(super) async fn end(tx: &Transaction<'_>, ending: &Ending) -> Result<()> {
     open.settle(tx, id, calls)
 }
 
-pub(super) async fn end_call(tx: &Transaction<'_>, late: &LateCall) -> Result<()> {
-    let LateCall {
+pub(super) async fn end_calls(tx: &Transaction<'_>, late: &LateCalls) -> Result<()> {
+    let LateCalls {
         task_id,
         caller,
-        call,
+        calls,
         metadata,
     } = late;
-    let calls = slice::from_ref(call);
     let ((), open) = try_join!(
         tasks::release_ended(tx, task_id, metadata),
         OpenCalls::read(tx, task_id, calls)
     )?;
-    tx.postings().amend_task(task_id, &call.spent.spend);
+    for call in calls {
+        tx.postings().amend_task(task_id, &call.spent.spend);
+    }
     ledger::book(tx, caller, calls);
     open.settle(tx, task_id, calls)
 }

@@ -30,6 +30,9 @@ pub enum CallError {
     /// It may or may not have been acted on.
     #[error("{0}")]
     Broken(String),
+    /// The same, but the agent itself says that it met a fault.
+    #[error("{0}")]
+    Faulted(String),
 }
 
 pub type Result<T> = std::result::Result<T, CallError>;
@@ -108,6 +111,16 @@ impl A2aClient {
 
     pub async fn cancel(&self, task_id: &str) -> Result<Task> {
         self.task("CancelTask", &json!({"id": task_id})).await
+    }
+
+    /// Whether the URL leads to no JSON-RPC endpoint at all.
+    pub(super) async fn is_missing(&self) -> bool {
+        let asked = self
+            .exchange("GetTask", &json!({"id": uuid::Uuid::nil().to_string()}))
+            .await;
+        let has_error =
+            |body: &[u8]| serde_json::from_slice::<Response<Value>>(body).is_ok_and(|it| it.error.is_some());
+        matches!(asked, Ok((404 | 405 | 501, body)) if !has_error(&body))
     }
 
     /// The id of the task that a message started, among the newest of its conversation.
@@ -240,7 +253,7 @@ fn result<T: DeserializeOwned>(status: u16, bytes: &[u8]) -> Result<T> {
         }) if matches!(status, 429 | 503) => Err(CallError::NotNow(error.to_string())),
         Ok(Response {
             error: Some(error), ..
-        }) if error.code == ErrorKind::Internal.codes().jsonrpc => Err(CallError::Broken(error.to_string())),
+        }) if error.code == ErrorKind::Internal.codes().jsonrpc => Err(CallError::Faulted(error.to_string())),
         Ok(Response {
             error: Some(error), ..
         }) => Err(CallError::Refused(error.to_string())),

@@ -146,7 +146,7 @@ impl Delegation {
             }
             match self.send(request).await {
                 Ok(Some(task)) => return self.ended(task),
-                Ok(None) | Err(CallError::Broken(_))
+                Ok(None) | Err(CallError::Broken(_) | CallError::Faulted(_))
                     if self.may_send_again() && started.elapsed() < ABSENCE_MAX =>
                 {
                     may_have_arrived = true;
@@ -154,7 +154,7 @@ impl Delegation {
                     let _ = timeout(retry_wait(failures), stop.cancelled()).await;
                     failures += 1;
                 }
-                Ok(None) | Err(CallError::Broken(_)) => {
+                Ok(None) | Err(CallError::Broken(_) | CallError::Faulted(_)) => {
                     return self.rejoin("it did not arrive".into(), ARRIVAL_WAIT).await;
                 }
                 Err(CallError::NotNow(_)) if started.elapsed() < ABSENCE_MAX => {
@@ -225,10 +225,7 @@ impl Delegation {
                     .saturating_sub(replaced.map_or(0, |known| size(&known.parts)));
                 if answer_bytes > ANSWER_BYTES_MAX && !task.artifacts.is_empty() {
                     event = Event::ArtifactUpdate(ArtifactUpdate {
-                        artifact: Artifact {
-                            artifact_id: String::new(),
-                            parts: vec![Part::text("[the rest is left out]")],
-                        },
+                        artifact: Artifact::new("", vec![Part::text("[the rest is left out]")]),
                         ..Default::default()
                     });
                 }

@@ -3,9 +3,8 @@
 pub mod a2a_client;
 pub mod ask;
 mod delegation;
+pub mod image;
 mod mcp;
-mod mcp_reply;
-mod mcp_transport;
 mod remote_agent;
 mod remote_card;
 mod schema;
@@ -26,7 +25,7 @@ pub use self::{
     tool_set::{ToolSet, legal_name},
 };
 use crate::{
-    bundle::{Bundle, McpServer, Problem, ProblemKind},
+    bundle::{Bundle, McpServer, Problem, ProblemKind, ToolListing},
     http::Secrets,
 };
 
@@ -97,10 +96,17 @@ impl Toolbox {
                     && old.tool_names == spec.tool_names
             });
             let old = old.map(|(_, server)| server);
-            let server = Server::start(spec, bundle.tool_result_bytes as usize, secrets, old, &changes)
-                .map_err(&mut note)
-                .ok()
-                .or(old.cloned());
+            let server = Server::start(
+                spec,
+                bundle.tool_result_bytes as usize,
+                secrets,
+                tokens_dir,
+                old,
+                &changes,
+            )
+            .map_err(&mut note)
+            .ok()
+            .or(old.cloned());
             servers.extend(server.map(|server| (spec.clone(), server)));
         }
         let mut agents = Vec::new();
@@ -156,6 +162,17 @@ impl Toolbox {
             .chain(of_servers)
             .chain(self.agents.iter().filter_map(|agent| agent.problem()));
         problems.min_by_key(|problem| problem.kind == ProblemKind::Connecting)
+    }
+
+    /// Each ToolServer, as this pod sees it.
+    pub fn listings(&self) -> Vec<ToolListing> {
+        let by_name: std::collections::BTreeMap<_, _> =
+            self.servers.iter().map(|entry| (&entry.0.name, entry)).collect();
+        let listing = |(spec, server): &&(McpServer, Arc<Server>)| ToolListing {
+            generation: spec.generation,
+            ..server.listing(by_name.len())
+        };
+        by_name.values().map(listing).collect()
     }
 
     /// The tools to tell the model of. A server that has only just been added is waited for briefly.

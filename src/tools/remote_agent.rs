@@ -6,27 +6,28 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, ensure};
-use reqwest::{StatusCode, Url};
-use serde_json::{Value, json};
+use anyhow::Context;
+use reqwest::Url;
+use serde_json::json;
 use tokio::{
     sync::watch,
     time::{Instant, timeout_at},
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Changes, PATIENCE, Target, a2a_client::A2aClient, brief, remote_card::RemoteCard};
+use super::{
+    Changes, PATIENCE, Target,
+    a2a_client::A2aClient,
+    brief,
+    remote_card::{NO_JSON_RPC, RemoteCard, fetch, fetch_beside},
+};
 use crate::{
     a2a::CARD_PATH,
     bundle::{Delegate, Problem, ProblemKind},
     conversation::ToolDefinition,
-    http::{self, Credentials, Peer, Pool, Secrets, retry::backoff},
+    http::{Credentials, Peer, Pool, Secrets, retry::backoff},
 };
 
-/// Before A2A 0.3.
-const OLDER_CARD_PATH: &str = "/.well-known/agent.json";
-const CARD_BYTES_MAX: usize = 1 << 20;
-const CARD_TIMEOUT: Duration = Duration::from_secs(10);
 const CARD_INTERVAL: Duration = Duration::from_secs(60);
 
 /// What an agent's card says, as far as it is known.
@@ -196,17 +197,9 @@ async fn follow_card(http: reqwest::Client, spec: Delegate, known: watch::Sender
 
 async fn read_card(http: &reqwest::Client, url: &str) -> anyhow::Result<Card> {
     let configured = Url::parse(url)?;
-    let beside = |path: &str| {
-        let mut at = configured.clone();
-        at.set_path(&format!("{}{path}", configured.path().trim_end_matches('/')));
-        at
-    };
-    for at in [beside(CARD_PATH), beside(OLDER_CARD_PATH)] {
-        if let Some(card) = fetch(http, at).await? {
-            let says = RemoteCard::read(&card, &configured)
-                .context("its card offers neither A2A 1.0 nor 0.3 over JSON-RPC")?;
-            return Ok(Card { says, problem: None });
-        }
+    if let Some(card) = fetch_beside(http, &configured).await? {
+        let says = RemoteCard::read(&card, &configured).context(NO_JSON_RPC)?;
+        return Ok(Card { says, problem: None });
     }
     // The URL may be an endpoint whose card is at the host's root, or nowhere.
     let root = configured.join("/")?;
@@ -222,27 +215,4 @@ async fn read_card(http: &reqwest::Client, url: &str) -> anyhow::Result<Card> {
         says: says.unwrap_or_default(),
         problem: None,
     })
-}
-
-/// `None` if there is nothing at this URL.
-async fn fetch(http: &reqwest::Client, url: Url) -> anyhow::Result<Option<Value>> {
-    let response = http
-        .get(url)
-        .timeout(CARD_TIMEOUT)
-        .send()
-        .await
-        .map_err(|error| anyhow!(http::root_cause(&error)))?;
-    if matches!(
-        response.status(),
-        StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED
-    ) {
-        return Ok(None);
-    }
-    ensure!(
-        response.status().is_success(),
-        "its card answers HTTP {}",
-        response.status().as_u16()
-    );
-    let card = serde_json::from_slice(&http::body_start(response, CARD_BYTES_MAX).await);
-    card.map(Some).map_err(|_| anyhow!("its card is not JSON"))
 }

@@ -1,9 +1,21 @@
 //! What another agent's card says. A field of an odd shape costs only itself.
 
-use reqwest::Url;
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use reqwest::{StatusCode, Url};
 use serde_json::Value;
 
-use crate::a2a::{Version, card::JSON_RPC, extensions};
+use crate::{
+    a2a::{CARD_PATH, Version, card::JSON_RPC, extensions},
+    http,
+};
+
+pub(super) const NO_JSON_RPC: &str = "its card offers neither A2A 1.0 nor 0.3 over JSON-RPC";
+/// Before A2A 0.3.
+const OLDER_CARD_PATH: &str = "/.well-known/agent.json";
+const CARD_BYTES_MAX: usize = 1 << 20;
+const CARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 const DESCRIPTION_CHARS_MAX: usize = 4096;
 
@@ -43,6 +55,41 @@ impl RemoteCard {
                 .any(|it| it["uri"] == extensions::BUDGET && it["params"][extensions::DEDUPLICATES] == true),
         })
     }
+}
+
+/// The card at a well-known path under `base`.
+pub(super) async fn fetch_beside(http: &reqwest::Client, base: &Url) -> anyhow::Result<Option<Value>> {
+    for path in [CARD_PATH, OLDER_CARD_PATH] {
+        let mut url = base.clone();
+        url.set_path(&format!("{}{path}", base.path().trim_end_matches('/')));
+        if let Some(card) = fetch(http, url).await? {
+            return Ok(Some(card));
+        }
+    }
+    Ok(None)
+}
+
+/// `None` if there is nothing at this URL.
+pub(super) async fn fetch(http: &reqwest::Client, url: Url) -> anyhow::Result<Option<Value>> {
+    let response = http
+        .get(url)
+        .timeout(CARD_TIMEOUT)
+        .send()
+        .await
+        .map_err(|error| anyhow!(http::root_cause(&error)))?;
+    if matches!(
+        response.status(),
+        StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED
+    ) {
+        return Ok(None);
+    }
+    ensure!(
+        response.status().is_success(),
+        "its card answers HTTP {}",
+        response.status().as_u16()
+    );
+    let card = serde_json::from_slice(&http::body_start(response, CARD_BYTES_MAX).await);
+    card.map(Some).map_err(|_| anyhow!("its card is not JSON"))
 }
 
 /// The JSON-RPC interface of the newest version. For 0.3, the card itself may be that.

@@ -12,4 +12,4 @@ def echo(message: str) -> str:
     return f"Echo: {message}"
 
 
-server.run("streamable-http")
+server.run(sys.argv[2])

@@ -30,7 +30,7 @@ async fn every_kind_of_reference_is_carried_over_and_other_objects_pass_through(
         serde_saphyr::from_multiple::<Value>(SHOP).unwrap(),
         objects("import", SHOP).await,
     );
-    for name in ["fragments", "mail", "maps", "legacy"] {
+    for name in ["fragments", "maps"] {
         assert_eq!(named(&imported, name), named(&given, name));
     }
     let clerk = named(&imported, "clerk");
@@ -43,15 +43,41 @@ async fn every_kind_of_reference_is_carried_over_and_other_objects_pass_through(
         clerk["spec"]["tools"],
         json!([
             {"server": {"name": "stock", "toolNames": ["count", "order"], "requireApproval": ["order"]}},
-            {"server": {"name": "mcpserver-mail", "toolNames": ["send"]}},
+            {"server": {"name": "mail", "toolNames": ["send"]}},
             {"server": {"name": "service-maps", "toolNames": ["route"]}},
             {"agent": {"name": "returns"}},
-            {"agent": {"name": "legacy", "url": "http://legacy.shop:8080", "description": "Knows the old orders."}},
+            {"agent": {"name": "legacy"}},
         ])
     );
+    let mail = json!({
+    "image": "astral/uv:debian", "command": ["uvx"], "args": ["mail-server"],
+    "env": [{"name": "LEVEL", "value": "info"}], "envFrom": [{"secretRef": {"name": "mail"}}],
+    });
     assert_eq!(
-        named(&imported, "mcpserver-mail")["spec"]["url"],
-        "http://mail.shop:3100/mcp"
+        named(&imported, "mail")["spec"],
+        json!({"container": mail, "timeout": "30s"})
+    );
+    let legacy = &named(&imported, "legacy")["spec"];
+    let variables: Vec<_> = legacy["container"]["env"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| &it["name"])
+        .collect();
+    assert_eq!(
+        variables,
+        ["KAGENT_NAME", "KAGENT_URL", "KAGENT_NAMESPACE", "REGION"]
+    );
+    assert_eq!(legacy["modelConfig"], "default-model-config");
+    let built_on_kagent = execute(
+        CARDINAL,
+        &["import", "-f", "-"],
+        &SHOP.replace("image: legacy", "image: kagent-langgraph"),
+    )
+    .await;
+    assert!(
+        !built_on_kagent.status.success()
+            && stderr(&built_on_kagent).contains("depends on kagent's controller")
     );
     assert_eq!(
         named(&imported, "service-maps")["spec"]["url"],
@@ -182,7 +208,6 @@ async fn a_loss_is_named_and_is_an_error_until_it_is_accepted() {
         "volumes",
         "allowedHeaders",
         "skills",
-        "protocol",
         "disableVerify",
         "apiKeyPassthrough",
         "seed",
@@ -258,7 +283,7 @@ async fn a_charts_output_keeps_its_meaning_and_is_tied_to_no_namespace() {
         "mode: 256\n",
         "a: c\n",
         r#"text: "\ta\nb""#,
-        "http://mail:3100/mcp",
+        "http://maps:80/mcp",
         "role: \"\"",
     ] {
         assert!(

@@ -7,6 +7,7 @@ mod bindings;
 mod cli;
 mod clients;
 mod cluster;
+mod containers;
 mod disruptive;
 mod endings;
 mod fleet;

@@ -308,6 +308,439 @@ spec:
                     minLength: 1
                     type: string
                 type: object
+              container:
+                description: An image of your own that serves A2A, in place of `systemMessage` and `tools`.
+                properties:
+                  allowedFields:
+                    description: >-
+                      Top-level fields of a model request to pass on, beside the known ones. List
+                      only those that cannot raise a call's cost.
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  args:
+                    description: >-
+                      The command's arguments. `$(PORT)` and other variables are expanded, as in a
+                      pod.
+                    items:
+                      type: string
+                    maxItems: 256
+                    type: array
+                  command:
+                    description: Replaces the image's entrypoint. `cardinal run --exec` runs it.
+                    items:
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                  concurrentTasks:
+                    description: >-
+                      How many tasks the image is given at once; the others wait. Set it to 1 for an
+                      image that does not pass the trace id on to its model calls.
+                    example: 1
+                    maxLength: 18
+                    pattern: ^[0-9]+$
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number from 1 to 100000
+                      rule: int(self) >= 1 && int(self) <= 100000
+                  env:
+                    description: Environment variables, as in a pod. They replace those that Cardinal sets.
+                    items:
+                      description: EnvVar represents an environment variable present in a Container.
+                      properties:
+                        name:
+                          description: Name of the environment variable. Must be a C_IDENTIFIER.
+                          type: string
+                        value:
+                          description: "Variable references $(VAR_NAME) are expanded using the previously defined environment variables in the container and any service environment variables. If a variable cannot be resolved, the reference in the input string will be unchanged. Double $$ are reduced to a single $, which allows for escaping the $(VAR_NAME) syntax: i.e. \"$$(VAR_NAME)\" will produce the string literal \"$(VAR_NAME)\". Escaped references will never be expanded, regardless of whether the variable exists or not. Defaults to \"\"."
+                          type: string
+                        valueFrom:
+                          description: >-
+                            Source for the environment variable's value. Cannot be used if value is not
+                            empty.
+                          properties:
+                            configMapKeyRef:
+                              description: Selects a key of a ConfigMap.
+                              properties:
+                                key:
+                                  description: The key to select.
+                                  type: string
+                                name:
+                                  description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                  type: string
+                                optional:
+                                  description: Specify whether the ConfigMap or its key must be defined
+                                  type: boolean
+                              required:
+                              - key
+                              - name
+                              type: object
+                            fieldRef:
+                              description: "Selects a field of the pod: supports metadata.name, metadata.namespace, `metadata.labels['<KEY>']`, `metadata.annotations['<KEY>']`, spec.nodeName, spec.serviceAccountName, status.hostIP, status.podIP, status.podIPs."
+                              properties:
+                                apiVersion:
+                                  description: Version of the schema the FieldPath is written in terms of, defaults to "v1".
+                                  type: string
+                                fieldPath:
+                                  description: Path of the field to select in the specified API version.
+                                  type: string
+                              required:
+                              - fieldPath
+                              type: object
+                            resourceFieldRef:
+                              description: "Selects a resource of the container: only resources limits and requests (limits.cpu, limits.memory, limits.ephemeral-storage, requests.cpu, requests.memory and requests.ephemeral-storage) are currently supported."
+                              properties:
+                                containerName:
+                                  description: "Container name: required for volumes, optional for env vars"
+                                  type: string
+                                divisor:
+                                  description: Specifies the output format of the exposed resources, defaults to "1"
+                                  x-kubernetes-int-or-string: true
+                                resource:
+                                  description: "Required: resource to select"
+                                  type: string
+                              required:
+                              - resource
+                              type: object
+                            secretKeyRef:
+                              description: Selects a key of a secret in the pod's namespace
+                              properties:
+                                key:
+                                  description: The key of the secret to select from.  Must be a valid secret key.
+                                  type: string
+                                name:
+                                  description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                                  type: string
+                                optional:
+                                  description: Specify whether the Secret or its key must be defined
+                                  type: boolean
+                              required:
+                              - key
+                              - name
+                              type: object
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    maxItems: 256
+                    type: array
+                  envFrom:
+                    description: ConfigMaps and Secrets whose every key is a variable, as in a pod.
+                    items:
+                      description: EnvFromSource represents the source of a set of ConfigMaps or Secrets
+                      properties:
+                        configMapRef:
+                          description: The ConfigMap to select from
+                          properties:
+                            name:
+                              description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                              type: string
+                            optional:
+                              description: Specify whether the ConfigMap must be defined
+                              type: boolean
+                          required:
+                          - name
+                          type: object
+                        prefix:
+                          description: >-
+                            Optional text to prepend to the name of each environment variable. Must be a
+                            C_IDENTIFIER.
+                          type: string
+                        secretRef:
+                          description: The Secret to select from
+                          properties:
+                            name:
+                              description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                              type: string
+                            optional:
+                              description: Specify whether the Secret must be defined
+                              type: boolean
+                          required:
+                          - name
+                          type: object
+                      type: object
+                    maxItems: 32
+                    type: array
+                  image:
+                    description: The image to run.
+                    example: registry.example.com/reviewer:3
+                    maxLength: 512
+                    pattern: ^[!-~]+$
+                    type: string
+                  imagePullPolicy:
+                    description: When nodes pull it. Defaults as in a pod.
+                    enum:
+                    - Always
+                    - IfNotPresent
+                    - Never
+                    type: string
+                  instrument:
+                    description: >-
+                      Makes a Python image tell which task each model call is for, with no change to
+                      it. It sets `PYTHONPATH`, so repeat the image's own in `env`.
+                    enum:
+                    - Python
+                    type: string
+                  path:
+                    description: >-
+                      The path of its endpoint. Defaults to what an agent's card says, and to `/mcp`
+                      for tools.
+                    example: /mcp
+                    maxLength: 1024
+                    pattern: ^/[-/._~%A-Za-z0-9]*$
+                    type: string
+                  port:
+                    description: >-
+                      The port that the image listens on, which it is told in `PORT`. Defaults to
+                      8080.
+                    example: 1
+                    maxLength: 18
+                    pattern: ^[0-9]+$
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number from 1 to 65535
+                      rule: int(self) >= 1 && int(self) <= 65535
+                  resources:
+                    description: The container's resources. There are none by default, but for a LimitRange's.
+                    properties:
+                      limits:
+                        additionalProperties:
+                          example: 1Gi
+                          maxItems: 0
+                          maxProperties: 0
+                          maximum: 999999999999.0
+                          minItems: 1
+                          minProperties: 1
+                          minimum: 0.0
+                          not:
+                            enum:
+                            - true
+                            - false
+                          pattern: ^[0-9]{1,15}(\.[0-9]{1,3})?(m|k|[MGT]|[KMGT]i)?$
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: "The most that the container may use, such as `memory: 1Gi`."
+                        type: object
+                      requests:
+                        additionalProperties:
+                          example: 1Gi
+                          maxItems: 0
+                          maxProperties: 0
+                          maximum: 999999999999.0
+                          minItems: 1
+                          minProperties: 1
+                          minimum: 0.0
+                          not:
+                            enum:
+                            - true
+                            - false
+                          pattern: ^[0-9]{1,15}(\.[0-9]{1,3})?(m|k|[MGT]|[KMGT]i)?$
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: "What the scheduler sets aside, such as `cpu: 100m`."
+                        type: object
+                    type: object
+                  runAsUser:
+                    description: >-
+                      The user that the image runs as. Defaults to the pod's, with `HOME` at `/tmp`.
+                      The restricted Pod Security level refuses 0.
+                    example: 1
+                    maxLength: 18
+                    pattern: ^[0-9]+$
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a whole number from 0 to 2147483647
+                      rule: int(self) >= 0 && int(self) <= 2147483647
+                  volumeMounts:
+                    description: Where those are mounted, as in a pod.
+                    items:
+                      description: VolumeMount describes a mounting of a Volume within a container.
+                      properties:
+                        mountPath:
+                          description: >-
+                            Path within the container at which the volume should be mounted.  Must not
+                            contain ':'.
+                          type: string
+                        mountPropagation:
+                          description: >-
+                            mountPropagation determines how mounts are propagated from the host to
+                            container and the other way around. When not set, MountPropagationNone is used. This
+                            field is beta in 1.10. When RecursiveReadOnly is set to IfPossible or to Enabled,
+                            MountPropagation must be None or unspecified (which defaults to None).
+                          type: string
+                        name:
+                          description: This must match the Name of a Volume.
+                          type: string
+                        readOnly:
+                          description: >-
+                            Mounted read-only if true, read-write otherwise (false or unspecified).
+                            Defaults to false.
+                          type: boolean
+                        recursiveReadOnly:
+                          description: |-
+                            RecursiveReadOnly specifies whether read-only mounts should be handled recursively.
+
+                            If ReadOnly is false, this field has no meaning and must be unspecified.
+
+                            If ReadOnly is true, and this field is set to Disabled, the mount is not made recursively read-only.  If this field is set to IfPossible, the mount is made recursively read-only, if it is supported by the container runtime.  If this field is set to Enabled, the mount is made recursively read-only if it is supported by the container runtime, otherwise the pod will not be started and an error will be generated to indicate the reason.
+
+                            If this field is set to IfPossible or Enabled, MountPropagation must be set to None (or be unspecified, which defaults to None).
+
+                            If this field is not specified, it is treated as an equivalent of Disabled.
+                          type: string
+                        subPath:
+                          description: >-
+                            Path within the volume from which the container's volume should be mounted.
+                            Defaults to "" (volume's root).
+                          type: string
+                        subPathExpr:
+                          description: >-
+                            Expanded path within the volume from which the container's volume should be
+                            mounted. Behaves similarly to SubPath but environment variable references
+                            $(VAR_NAME) are expanded using the container's environment. Defaults to "" (volume's root).
+                            SubPathExpr and SubPath are mutually exclusive.
+                          type: string
+                      required:
+                      - mountPath
+                      - name
+                      type: object
+                    maxItems: 64
+                    type: array
+                  volumes:
+                    description: Volumes that only this container can mount.
+                    items:
+                      description: A volume, as in a pod. Other kinds could reach the node, or mint tokens.
+                      properties:
+                        configMap:
+                          description: A ConfigMap's keys, as files.
+                          properties:
+                            defaultMode:
+                              description: "defaultMode is optional: mode bits used to set permissions on created files by default. Must be an octal value between 0000 and 0777 or a decimal value between 0 and 511. YAML accepts both octal and decimal values, JSON requires decimal values for mode bits. Defaults to 0644. Directories within the path are not affected by this setting. This might be in conflict with other options that affect the file mode, like fsGroup, and the result can be other mode bits set."
+                              format: int32
+                              type: integer
+                            items:
+                              description: >-
+                                items if unspecified, each key-value pair in the Data field of the referenced
+                                ConfigMap will be projected into the volume as a file whose name is the key and
+                                content is the value. If specified, the listed keys will be projected into the
+                                specified paths, and unlisted keys will not be present. If a key is specified which
+                                is not present in the ConfigMap, the volume setup will error unless it is marked
+                                optional. Paths must be relative and may not contain the '..' path or start with
+                                '..'.
+                              items:
+                                description: Maps a string key to a path within a volume.
+                                properties:
+                                  key:
+                                    description: key is the key to project.
+                                    type: string
+                                  mode:
+                                    description: "mode is Optional: mode bits used to set permissions on this file. Must be an octal value between 0000 and 0777 or a decimal value between 0 and 511. YAML accepts both octal and decimal values, JSON requires decimal values for mode bits. If not specified, the volume defaultMode will be used. This might be in conflict with other options that affect the file mode, like fsGroup, and the result can be other mode bits set."
+                                    format: int32
+                                    type: integer
+                                  path:
+                                    description: >-
+                                      path is the relative path of the file to map the key to. May not be an absolute
+                                      path. May not contain the path element '..'. May not start with the string '..'.
+                                    type: string
+                                required:
+                                - key
+                                - path
+                                type: object
+                              type: array
+                            name:
+                              description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                              type: string
+                            optional:
+                              description: optional specify whether the ConfigMap or its keys must be defined
+                              type: boolean
+                          required:
+                          - name
+                          type: object
+                        emptyDir:
+                          description: A folder that ends with the pod.
+                          properties:
+                            medium:
+                              description: "medium represents what type of storage medium should back this directory. The default is \"\" which means to use the node's default medium. Must be an empty string (default) or Memory. More info: https://kubernetes.io/docs/concepts/storage/volumes#emptydir"
+                              type: string
+                            sizeLimit:
+                              description: "sizeLimit is the total amount of local storage required for this EmptyDir volume. The size limit is also applicable for memory medium. The maximum usage on memory medium EmptyDir would be the minimum value between the SizeLimit specified here and the sum of memory limits of all containers in a pod. The default is nil which means that the limit is undefined. More info: https://kubernetes.io/docs/concepts/storage/volumes#emptydir"
+                              x-kubernetes-int-or-string: true
+                          type: object
+                        name:
+                          description: What `volumeMounts` calls it.
+                          maxLength: 57
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        persistentVolumeClaim:
+                          description: A claim that exists already.
+                          properties:
+                            claimName:
+                              description: "claimName is the name of a PersistentVolumeClaim in the same namespace as the pod using this volume. More info: https://kubernetes.io/docs/concepts/storage/persistent-volumes#persistentvolumeclaims"
+                              type: string
+                            readOnly:
+                              description: readOnly Will force the ReadOnly setting in VolumeMounts. Default false.
+                              type: boolean
+                          required:
+                          - claimName
+                          type: object
+                        secret:
+                          description: A Secret's keys, as files.
+                          properties:
+                            defaultMode:
+                              description: "defaultMode is Optional: mode bits used to set permissions on created files by default. Must be an octal value between 0000 and 0777 or a decimal value between 0 and 511. YAML accepts both octal and decimal values, JSON requires decimal values for mode bits. Defaults to 0644. Directories within the path are not affected by this setting. This might be in conflict with other options that affect the file mode, like fsGroup, and the result can be other mode bits set."
+                              format: int32
+                              type: integer
+                            items:
+                              description: >-
+                                items If unspecified, each key-value pair in the Data field of the referenced
+                                Secret will be projected into the volume as a file whose name is the key and
+                                content is the value. If specified, the listed keys will be projected into the
+                                specified paths, and unlisted keys will not be present. If a key is specified which is
+                                not present in the Secret, the volume setup will error unless it is marked
+                                optional. Paths must be relative and may not contain the '..' path or start with '..'.
+                              items:
+                                description: Maps a string key to a path within a volume.
+                                properties:
+                                  key:
+                                    description: key is the key to project.
+                                    type: string
+                                  mode:
+                                    description: "mode is Optional: mode bits used to set permissions on this file. Must be an octal value between 0000 and 0777 or a decimal value between 0 and 511. YAML accepts both octal and decimal values, JSON requires decimal values for mode bits. If not specified, the volume defaultMode will be used. This might be in conflict with other options that affect the file mode, like fsGroup, and the result can be other mode bits set."
+                                    format: int32
+                                    type: integer
+                                  path:
+                                    description: >-
+                                      path is the relative path of the file to map the key to. May not be an absolute
+                                      path. May not contain the path element '..'. May not start with the string '..'.
+                                    type: string
+                                required:
+                                - key
+                                - path
+                                type: object
+                              type: array
+                            optional:
+                              description: optional field specify whether the Secret or its keys must be defined
+                              type: boolean
+                            secretName:
+                              description: "secretName is the name of the secret in the pod's namespace to use. More info: https://kubernetes.io/docs/concepts/storage/volumes#secret"
+                              type: string
+                          type: object
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of configMap, secret, emptyDir and persistentVolumeClaim
+                        rule: "[has(self.configMap), has(self.secret), has(self.emptyDir), has(self.persistentVolumeClaim)].exists_one(it, it)"
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-validations:
+                    - message: each item needs its own name
+                      rule: self.all(a, self.exists_one(b, a.name == b.name))
+                required:
+                - image
+                type: object
               deployment:
                 default: {}
                 description: How the agent's pod runs. Changing it replaces the pod.
@@ -1192,7 +1625,9 @@ spec:
                       rule: >-
                         self.matches('^([0-9]{1,4}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?([0-9]{1,5}ms)?$') && self.matches('[1-9]')
                   env:
-                    description: Environment variables, such as `HTTPS_PROXY` and `NO_PROXY`.
+                    description: >-
+                      Environment variables for Cardinal's container, such as `HTTPS_PROXY` and
+                      `NO_PROXY`.
                     items:
                       description: An environment variable.
                       properties:
@@ -1288,8 +1723,9 @@ spec:
                     type: integer
                   resources:
                     description: >-
-                      The container's resources. What is left out defaults to requests of 10m CPU and
-                      32Mi, and a limit of 512Mi, as far as the namespace's LimitRanges allow.
+                      The resources of Cardinal's container. What is left out defaults to requests of
+                      10m CPU and 32Mi, and a limit of 512Mi, as far as the namespace's LimitRanges
+                      allow.
                     properties:
                       limits:
                         additionalProperties:
@@ -1337,6 +1773,12 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a whole number from 1 to 2147483647
                       rule: int(self) >= 1 && int(self) <= 2147483647
+                  runtimeClassName:
+                    description: The pod's RuntimeClass, such as a sandbox for a `container`.
+                    example: my-name
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
                   serviceAccountAnnotations:
                     additionalProperties:
                       type: string
@@ -1486,8 +1928,8 @@ spec:
                 type: object
               skills:
                 description: >-
-                  The skills on the Agent Card. Defaults to one skill made from the name and
-                  description.
+                  The skills on the Agent Card. Defaults to a container's own, or to one skill
+                  made from the name and description.
                 items:
                   description: Something that the agent can do, as its card lists it.
                   properties:
@@ -1849,13 +2291,18 @@ spec:
             required:
             - description
             - modelConfig
-            - systemMessage
             type: object
             x-kubernetes-validations:
             - message: >-
                 budget.perDay and budget.perMonth need storage that outlives the pod, which
                 ephemeral does not
               rule: "!(has(self.storage) && has(self.storage.ephemeral) && has(self.budget) && (has(self.budget.perDay) || has(self.budget.perMonth)))"
+            - message: set exactly one of systemMessage and container
+              rule: has(self.systemMessage) != has(self.container)
+            - message: >-
+                a container runs its own loop, so it takes no tools, promptSources,
+                outputSchema, fallbackModelConfigs, maxToolResultBytes or askUser
+              rule: "!has(self.container) || !(has(self.tools) || has(self.promptSources) || has(self.outputSchema) || has(self.fallbackModelConfigs) || has(self.maxToolResultBytes) || (has(self.askUser) && self.askUser))"
             - message: spec.deployment.replicas above 1 needs storage.postgres, without adoptVolume
               rule: "!has(self.deployment) || !has(self.deployment.replicas) || self.deployment.replicas <= 1 || (has(self.storage) && has(self.storage.postgres) && !(has(self.storage.postgres.adoptVolume) && self.storage.postgres.adoptVolume))"
           status:
@@ -1892,7 +2339,7 @@ spec:
                     type: object
                 type: object
               conditions:
-                description: "`Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop. `BudgetExhausted` says that its own or its team's budget is spent, `Degraded` that recent tasks mostly fail, and `StorageLow` that its volume is 80% full. Those three leave `Ready` true."
+                description: "`Ready` is true once the pod serves this generation. Until then, `Reconciling` (it may mend unaided) or `Stalled` (it needs you) is present. `Suspended` confirms the emergency stop. `BudgetExhausted` says that its own or its team's budget is spent, `Degraded` that recent tasks mostly fail, and `StorageLow` that its volume is 80% full. Those three leave `Ready` true, as do a container's `CallsUnattributed` and `ImageExposed`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -42,6 +42,11 @@ spec:
             {{- if include "cardinal.isOpenShift" . }}
             - --cluster-assigns-users
             {{- end }}
+            {{- if .Values.networkPolicies.enabled }}
+            {{- range .Values.networkPolicies.namespaces }}
+            - --policed-namespace={{ . }}
+            {{- end }}
+            {{- end }}
             {{- if .Values.metrics.enabled }}
             - --open-metrics
             {{- end }}

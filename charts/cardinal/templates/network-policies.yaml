@@ -20,7 +20,7 @@ spec:
     {{- end }}
   egress:
     - {{ $everywhere }}
-    - {to: [{{ toJson $anyAgent }}], ports: [{port: 8080}, {port: 8081}]}
+    - {to: [{{ toJson $anyAgent }}], ports: [{port: 8080}, {port: 8081}, {port: 18080}, {port: 18081}]}
 {{- if not .Values.scope.namespaced }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -50,16 +50,22 @@ spec:
     - {{ toJson . }}
     {{- end }}
 {{- end }}
-{{- range $values.namespaces }}
+{{- range $namespace := $values.namespaces }}
+{{- /* In a pod with a team's own image, Cardinal has other ports, and 8080 may be the image's. */}}
+{{- range list (list "agents" "DoesNotExist" 8080) (list "containers" "Exists" 18080) }}
+{{- $port := last . }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: {{ include "cardinal.name" $ }}-agents
-  namespace: {{ . | quote }}
+  name: {{ include "cardinal.name" $ }}-{{ first . }}
+  namespace: {{ $namespace | quote }}
   labels: {{- include "cardinal.labels" $ | nindent 4 }}
 spec:
-  podSelector: {{ toJson $anyAgent.podSelector }}
+  podSelector:
+    matchExpressions:
+      - {key: cardinal.dev/agent, operator: Exists}
+      - {key: cardinal.dev/container, operator: {{ index . 1 }}}
   policyTypes: [Ingress, Egress]
   ingress:
     - from:
@@ -70,20 +76,21 @@ spec:
         {{- range $values.monitoring }}
         - {{ toJson . }}
         {{- end }}
-      ports: [{port: 8080}, {port: 8081}]
+      ports: [{port: {{ $port }}}, {port: {{ add1 $port }}}]
     - from:
         - podSelector: {}
         - {{ toJson $anyAgent }}
         {{- range $values.callers }}
         - {{ toJson . }}
         {{- end }}
-      ports: [{port: 8080}]
+      ports: [{port: {{ $port }}}]
   egress:
     - {{ $everywhere }}
     - to: [{podSelector: {}}]
-    - {to: [{{ toJson $anyAgent }}], ports: [{port: 8080}]}
+    - {to: [{{ toJson $anyAgent }}], ports: [{port: 8080}, {port: 18080}]}
     {{- range $values.egress }}
     - {{ toJson . }}
     {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

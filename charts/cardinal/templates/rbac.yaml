@@ -24,13 +24,17 @@ rules:
     verbs: [list, watch]
   # A finalizer holds an Agent until its last spend is on record.
   - apiGroups: [cardinal.dev]
-    resources: [agents, agents/status, budgets/status]
+    resources: [agents, agents/status, budgets/status, toolservers/status]
     verbs: [patch]
   - apiGroups: [cardinal.dev]
     resources: [usagerecords]
     verbs: [get, list, create, update{{ if .Values.usage.retentionMonths }}, delete{{ end }}]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
+  # One closes the port of each team's own image.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]

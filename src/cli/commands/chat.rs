@@ -257,11 +257,12 @@ impl Chat<'_> {
             match event {
                 Event::Task(task) => {
                     let is_over = task.status.state.is_terminal() || events.is_none();
-                    let said = task
+                    let texts: Vec<_> = task
                         .artifacts
-                        .first()
+                        .iter()
                         .map(|artifact| a2a::text_of(&artifact.parts, ""))
-                        .unwrap_or_default();
+                        .collect();
+                    let said = texts.join("\n");
                     if std::mem::take(&mut is_first) && !is_over {
                         answer.skip(&said);
                     } else if self.output.is_none() {
@@ -273,10 +274,7 @@ impl Chat<'_> {
                     (task_id, self.context_id) = (Some(task.id), task.context_id);
                 }
                 Event::ArtifactUpdate(_) if self.output.is_some() => {}
-                // The answer's last chunk is empty, or repeats all of it.
-                Event::ArtifactUpdate(update)
-                    if update.last_chunk && update.artifact.parts.iter().all(|part| part.text.is_some()) => {}
-                Event::ArtifactUpdate(update) => answer.append(&update.artifact.parts)?,
+                Event::ArtifactUpdate(update) => answer.add(&update)?,
                 Event::StatusUpdate(update) if update.status.state.is_ending() => return Ok(update),
                 Event::StatusUpdate(update) => {
                     for line in update

@@ -34,8 +34,25 @@ pub fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     let owned_objects = compiled.flat_map(|(agent, bundle)| {
         compile::owned_objects(agent, &bundle, &installation, &Default::default())
     });
+    let of_tool_servers = manifests.hosted_tools().flat_map(|(server, spec)| {
+        let neighbours = manifests
+            .agents
+            .iter()
+            .filter(|agent| agent.metadata.namespace == server.metadata.namespace);
+        let bundle = compile::hosted_tools(server, neighbours, &installation);
+        compile::tool_server_objects(
+            &compile::tools_stand_in(server, &installation),
+            spec,
+            &bundle,
+            &installation,
+            &Default::default(),
+        )
+    });
     output::objects(
-        &owned_objects.map(|owned| owned.object).collect::<Vec<_>>(),
+        &owned_objects
+            .chain(of_tool_servers)
+            .map(|owned| owned.object)
+            .collect::<Vec<_>>(),
         args.output,
     )
 }

@@ -13,7 +13,7 @@ use super::cluster::{Cluster, ClusterArgs, plain};
 use crate::{
     a2a::CARD_PATH,
     api::Agent,
-    bundle::{Audience, PORT},
+    bundle::Audience,
     cli::ui::printable,
     compile,
     controller::mint_token,
@@ -174,19 +174,18 @@ async fn forward(pods: Api<Pod>, agent: &Agent) -> anyhow::Result<(String, Abort
 }
 
 async fn relay(socket: &mut TcpStream, pods: &Api<Pod>, agent: &Agent) -> anyhow::Result<()> {
-    let mut forwarder = pods
-        .portforward(&ready_pod(pods, agent).await?, &[PORT])
-        .await
-        .map_err(plain)?;
+    let pod = ready_pod(pods, agent).await?;
+    let port = compile::serving_port(&pod.spec.clone().unwrap_or_default());
+    let mut forwarder = pods.portforward(&pod.name_any(), &[port]).await.map_err(plain)?;
     let mut tunnel = forwarder
-        .take_stream(PORT)
+        .take_stream(port)
         .context("the API server opened no stream")?;
     // A broken connection shows in the request that it carried.
     let _ = tokio::io::copy_bidirectional(socket, &mut tunnel).await;
     Ok(())
 }
 
-async fn ready_pod(pods: &Api<Pod>, agent: &Agent) -> anyhow::Result<String> {
+async fn ready_pod(pods: &Api<Pod>, agent: &Agent) -> anyhow::Result<Pod> {
     let selector: Selector = compile::selector(agent).into_iter().collect();
     let is_ready = |pod: &Pod| {
         let conditions = pod
@@ -201,7 +200,7 @@ async fn ready_pod(pods: &Api<Pod>, agent: &Agent) -> anyhow::Result<String> {
         .await
         .map_err(plain)?;
     if let Some(pod) = found.into_iter().find(is_ready) {
-        return Ok(pod.name_any());
+        return Ok(pod);
     }
     bail!(
         "Agent \"{}\" has no ready pod: {}",

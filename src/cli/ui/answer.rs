@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use super::printable;
-use crate::a2a::{self, Part};
+use crate::a2a::{self, ArtifactUpdate};
 
 /// Standard output, which always ends with a whole line.
 #[derive(Default)]
@@ -14,8 +14,17 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn append(&mut self, parts: &[Part]) -> std::io::Result<()> {
-        self.show(&a2a::text_of(parts, ""))
+    pub fn add(&mut self, update: &ArtifactUpdate) -> std::io::Result<()> {
+        let text = a2a::text_of(&update.artifact.parts, "");
+        if update.append || self.shown.is_empty() {
+            return self.show(&text);
+        }
+        match text.strip_prefix(&self.shown) {
+            Some(rest) => self.show(rest),
+            // An artifact's last chunk may repeat all of it.
+            None if update.last_chunk && self.shown.ends_with(&text) => Ok(()),
+            None => self.show(&format!("\n{text}")),
+        }
     }
 
     /// Takes this as shown.

@@ -1,11 +1,11 @@
-//! A declarative Agent.
+//! An Agent: declarative, or with an image of its own.
 
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 use serde_json::{Value, json};
 
-use super::{Inventory, Source, Weight, deployment, section, text, tools};
+use super::{Inventory, Source, Weight, container, deployment, section, text, tools};
 use crate::compile::prompt::INCLUDE;
 
 const DEFAULT_MODEL_CONFIG: &str = "default-model-config";
@@ -14,7 +14,7 @@ pub(super) fn spec(source: &mut Source, inventory: &mut Inventory) -> Value {
     source.take("spec.type");
     let description = source.take_text("spec.description");
     let (system_message, prompt_sources) = prompt(source, description.as_deref().unwrap_or_default());
-    let deployment = deployment::spec(source, &inventory.settings.suffix);
+    let deployment = deployment::spec(source, "spec.declarative.deployment", &inventory.settings.suffix);
     let account = deployment
         .get("serviceAccountName")
         .or(deployment.get("name"))
@@ -39,7 +39,7 @@ pub(super) fn spec(source: &mut Source, inventory: &mut Inventory) -> Value {
         );
         source.remark(Weight::Note, MODEL_CONFIG, why);
     }
-    let card = json!({"version": source.take_text("spec.version"), "iconUrl": source.take("spec.iconUrl"), "documentationUrl": source.take("spec.documentationUrl")});
+
     json!({
         "description": description.unwrap_or_else(|| format!("The agent {}.", source.name)),
         "systemMessage": system_message,
@@ -48,9 +48,46 @@ pub(super) fn spec(source: &mut Source, inventory: &mut Inventory) -> Value {
         "tools": section(tools.into()),
         "askUser": true,
         "skills": section(skills.into()),
-        "card": section(card),
+        "card": card(source),
         "deployment": deployment,
     })
+}
+
+pub(super) fn own_image_spec(source: &mut Source, inventory: &Inventory) -> Value {
+    source.take("spec.type");
+    let (container, key) = container::of_agent(source);
+    let has_key = |model: &Value| key.is_some() && model["spec"]["apiKeySecret"].as_str() == key.as_deref();
+    let models = inventory.by_name.iter().filter(|((kind, namespace, _), model)| {
+        *kind == "ModelConfig" && *namespace == source.namespace && has_key(model)
+    });
+    let model = models
+        .map(|((.., name), _)| *name)
+        .min()
+        .unwrap_or(DEFAULT_MODEL_CONFIG);
+    let why = format!(
+        "the image's model calls now go to ModelConfig {model}, whatever model they name; change modelConfig if that is wrong"
+    );
+    let is_known = inventory
+        .find("ModelConfig", &source.namespace, model)
+        .is_some_and(has_key);
+    source.remark(
+        if is_known { Weight::Note } else { Weight::Loss },
+        "spec.byo",
+        why,
+    );
+    json!({
+        "description": source.take_text("spec.description").unwrap_or_else(|| format!("The agent {}.", source.name)),
+        "modelConfig": model,
+        "container": container,
+        "card": card(source),
+        "deployment": deployment::spec(source, container::OF_AGENT, &inventory.settings.suffix),
+    })
+}
+
+fn card(source: &mut Source) -> Value {
+    section(
+        json!({"version": source.take_text("spec.version"), "iconUrl": source.take("spec.iconUrl"), "documentationUrl": source.take("spec.documentationUrl")}),
+    )
 }
 
 fn prompt(source: &mut Source, description: &str) -> (Option<String>, Vec<Value>) {

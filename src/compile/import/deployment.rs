@@ -1,4 +1,4 @@
-//! A declarative Agent's pod.
+//! The pod of an Agent or an MCPServer.
 
 use serde_json::{Value, json};
 
@@ -8,7 +8,6 @@ use super::{
     text,
 };
 
-const DEPLOYMENT: &str = "spec.declarative.deployment";
 /// Each names a file of certificate authorities.
 const CA_VARIABLES: [&str; 4] = [
     "SSL_CERT_FILE",
@@ -28,8 +27,9 @@ const KAGENTS_VARIABLES: [&str; 9] = [
     "GOOGLE_API_KEY",
 ];
 
-pub(super) fn spec(source: &mut Source, suffix: &str) -> Value {
-    let field = |name: &str| format!("{DEPLOYMENT}.{name}");
+/// `base` is the field that has the pod's settings.
+pub(super) fn spec(source: &mut Source, base: &str, suffix: &str) -> Value {
+    let field = |name: &str| format!("{base}.{name}");
     let mut deployment =
         json!({"serviceAccountAnnotations": source.take(&field("serviceAccountConfig.annotations"))});
     for name in [
@@ -54,14 +54,14 @@ pub(super) fn spec(source: &mut Source, suffix: &str) -> Value {
         ),
         _ => {}
     }
-    deployment["runAsUser"] = take_security(source);
+    deployment["runAsUser"] = take_security(source, base);
     let mut variables = Vec::new();
     for variable in source.items(&field("env")) {
         if source.peek(&format!("{variable}.valueFrom")).is_null() {
             let [name, value] = ["name", "value"].map(|part| source.take_text(&format!("{variable}.{part}")));
             match name.filter(|name| !KAGENTS_VARIABLES.iter().any(|prefix| name.starts_with(prefix))) {
                 Some(name) if CA_VARIABLES.contains(&&*name) => {
-                    match value.and_then(|path| mounted_file(source, &path)) {
+                    match value.and_then(|path| mounted_file(source, base, &path)) {
                         Some(bundle) => deployment["caBundle"] = bundle,
                         None if deployment["caBundle"].is_object() => {}
                         None => source.lose(
@@ -96,7 +96,7 @@ pub(super) fn spec(source: &mut Source, suffix: &str) -> Value {
 }
 
 /// The key of a ConfigMap or a Secret that is mounted as this file. The volume and its mount are then taken.
-fn mounted_file(source: &mut Source, path: &str) -> Option<Value> {
+fn mounted_file(source: &mut Source, base: &str, path: &str) -> Option<Value> {
     let within = |mount: &Value| {
         Some(
             path.strip_prefix(text(&mount["mountPath"]).trim_end_matches('/'))?
@@ -104,7 +104,7 @@ fn mounted_file(source: &mut Source, path: &str) -> Option<Value> {
                 .to_owned(),
         )
     };
-    let mounts = source.items(&format!("{DEPLOYMENT}.volumeMounts"));
+    let mounts = source.items(&format!("{base}.volumeMounts"));
     let (mount_field, rest) = mounts
         .iter()
         .find_map(|field| Some((field, within(source.peek(field))?)))?;
@@ -114,7 +114,7 @@ fn mounted_file(source: &mut Source, path: &str) -> Option<Value> {
     } else {
         &rest
     };
-    let volumes = source.items(&format!("{DEPLOYMENT}.volumes"));
+    let volumes = source.items(&format!("{base}.volumes"));
     let volume_field = volumes
         .iter()
         .find(|field| source.peek(field)["name"] == mount["name"])?;
@@ -134,7 +134,7 @@ fn mounted_file(source: &mut Source, path: &str) -> Option<Value> {
 }
 
 /// Takes what every pod of Cardinal's has anyway, and gives the user.
-fn take_security(source: &mut Source) -> Value {
+pub(super) fn take_security(source: &mut Source, base: &str) -> Value {
     let always = [
         ("runAsNonRoot", json!(true)),
         ("readOnlyRootFilesystem", json!(true)),
@@ -145,7 +145,7 @@ fn take_security(source: &mut Source) -> Value {
     ];
     let mut user = Value::Null;
     for context in ["podSecurityContext", "securityContext"] {
-        let field = |name: &str| format!("{DEPLOYMENT}.{context}.{name}");
+        let field = |name: &str| format!("{base}.{context}.{name}");
         for (name, value) in &always {
             if source.peek(&field(name)) == value {
                 source.take(&field(name));

@@ -2,6 +2,7 @@
 //! whatever is left has been lost, and is named.
 
 mod agent;
+mod container;
 mod deployment;
 mod model;
 mod source;
@@ -163,14 +164,8 @@ fn convert(object: &Value, source: &mut Source, inventory: &mut Inventory) -> Op
             );
             return None;
         }
-        "Agent" if object["spec"]["type"] == "BYO" => {
-            source.remark(
-                Weight::Note,
-                "spec.type",
-                "a bring-your-own agent stays with kagent, and references to it become URLs",
-            );
-            return None;
-        }
+        "Agent" if object["spec"]["type"] == "BYO" => ("Agent", agent::own_image_spec(source, inventory)),
+        "MCPServer" => ("ToolServer", tools::hosted_spec(source)),
         "Agent" => ("Agent", agent::spec(source, inventory)),
         "ModelConfig" => ("ModelConfig", model::spec(source, inventory)),
         "RemoteMCPServer" => ("ToolServer", tools::server_spec(source, inventory)),
@@ -186,6 +181,9 @@ fn convert(object: &Value, source: &mut Source, inventory: &mut Inventory) -> Op
     let mut metadata = json!({});
     for field in ["name", "namespace", "labels", "annotations"] {
         metadata[field] = object["metadata"][field].clone();
+    }
+    if object["kind"] == "MCPServer" {
+        metadata["name"] = tools::hosted_name(&source.namespace, &source.name, inventory).into();
     }
     if let Some(annotations) = metadata["annotations"].as_object_mut() {
         annotations.retain(|key, _| !TRACKING_ANNOTATIONS.iter().any(|prefix| key.starts_with(prefix)));

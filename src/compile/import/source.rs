@@ -22,7 +22,8 @@ pub struct Remark {
 }
 
 /// Fields that are left behind with no effect on what an agent does. All others are losses.
-const HARMLESS: [(&str, &str); 15] = [
+const HARMLESS: [(&str, &str); 16] = [
+    ("spec.deployment.initContainer", "Cardinal adds its own adapter"),
     ("spec.description", "a ToolServer has none"),
     ("spec.terminateOnClose", "sessions are always ended"),
     (

@@ -1,21 +1,19 @@
-//! RemoteMCPServers, and each kind of reference to a tool.
+//! RemoteMCPServers, MCPServers, and each kind of reference to a tool.
 
 use serde_json::{Value, json};
 
-use super::{Inventory, Source, Weight, resource, section, text};
+use super::{
+    Inventory, Source, Weight,
+    container::{self, MCP_SERVER_PORT},
+    deployment, resource, section, text,
+};
 use crate::api::Duration;
-
-const AGENT_PORT: u16 = 8080;
-const MCP_SERVER_PORT: u64 = 3000;
-const NO_SSE: &str =
-    "the legacy SSE transport is not supported, so the server must also speak streamable HTTP at this URL";
 
 const KAGENTS_TOOLS: &str = "kagent-tool-server";
 
 pub(super) fn server_spec(source: &mut Source, inventory: &Inventory) -> Value {
-    if source.take("spec.protocol") == "SSE" {
-        source.lose("spec.protocol", NO_SSE);
-    }
+    // The transport is found out by trying.
+    source.take("spec.protocol");
     // kagent's Python runtime waits for the longer of the two.
     let timeouts = ["spec.timeout", "spec.sseReadTimeout"].map(|field| source.take(field));
     let length = |written: &Value| {
@@ -31,6 +29,33 @@ pub(super) fn server_spec(source: &mut Source, inventory: &Inventory) -> Value {
         "caSecretRef": authorities(source),
         "timeout": timeout.map(duration),
     })
+}
+
+pub(super) fn hosted_spec(source: &mut Source) -> Value {
+    let container = container::of_server(source);
+    let replicas = format!("{}.replicas", container::OF_SERVER);
+    if source.peek(&replicas).as_u64() > Some(1) {
+        source.lose(&replicas, "there will be one, as a session lives in one process");
+    }
+    let mut pod = deployment::spec(source, container::OF_SERVER, "");
+    if let annotations @ Value::Object(_) =
+        source.take(&format!("{}.serviceAccount.annotations", container::OF_SERVER))
+    {
+        pod["serviceAccountAnnotations"] = annotations;
+        source.remark(
+            Weight::Note,
+            container::OF_SERVER,
+            "the ServiceAccount's name now begins with tools-, which a cloud's role must trust",
+        );
+    }
+    json!({"container": container, "deployment": pod, "timeout": duration(source.take("spec.timeout"))})
+}
+
+/// An MCPServer and a RemoteMCPServer may have one name.
+pub(super) fn hosted_name(namespace: &str, name: &str, inventory: &Inventory) -> String {
+    inventory
+        .find("RemoteMCPServer", namespace, name)
+        .map_or(name.into(), |_| format!("mcpserver-{name}"))
 }
 
 /// Go writes durations with fractions too.
@@ -141,16 +166,6 @@ pub(super) fn reference(
         format!("the tool is now called {name}, and not {theirs}"),
     );
     let child = inventory.find("Agent", &namespace, &name);
-    if let Some(child) = child.filter(|child| child["spec"]["type"] == "BYO") {
-        let (url, headers) = (
-            format!("http://{}:{AGENT_PORT}", host(&name, &namespace)),
-            headers(source, &own_headers, inventory),
-        );
-        let description = Some(text(&child["spec"]["description"])).filter(|text| !text.is_empty());
-        return Some(
-            json!({"agent": {"name": name, "url": url, "description": description, "headers": headers}}),
-        );
-    }
     if child.is_none() {
         source.remark(
             Weight::Note,
@@ -232,21 +247,15 @@ fn server_name(
             }
             spec
         }
-        ("MCPServer", _) => {
-            let port = found.and_then(|server| server["spec"]["deployment"]["port"].as_u64());
-            if found.is_none() {
-                let why = format!(
-                    "MCPServer {namespace}/{name} is not among the files, so its port is taken to be {MCP_SERVER_PORT}"
-                );
-                source.remark(Weight::Loss, field, why);
-            }
-            let timeout = found.map(|server| duration(server["spec"]["timeout"].clone()));
-            json!({"url": format!("http://{}:{}/mcp", host(name, namespace), port.unwrap_or(MCP_SERVER_PORT)), "timeout": timeout})
+        ("MCPServer", Some(_)) if is_local => return Some(hosted_name(namespace, name, inventory)),
+        ("MCPServer", None) => {
+            let why = format!(
+                "MCPServer {namespace}/{name} is not among the files, so it stays with kagent, and its port is taken to be {MCP_SERVER_PORT}"
+            );
+            source.remark(Weight::Loss, field, why);
+            json!({"url": format!("http://{}:{MCP_SERVER_PORT}/mcp", host(name, namespace))})
         }
         ("Service", Some(service)) if let Some(url) = service_url(service, namespace) => {
-            if service["metadata"]["annotations"]["kagent.dev/mcp-service-protocol"] == "SSE" {
-                source.remark(Weight::Loss, field, NO_SSE);
-            }
             // As long as kagent waits.
             json!({"url": url, "timeout": "30m"})
         }

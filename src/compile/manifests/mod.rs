@@ -18,8 +18,9 @@ use crate::{
     accounting::{Pricing, TeamBudget},
     api::{
         API_VERSION, Agent, AnyBudget, Budget, ClusterBudget, ClusterModelConfig, GROUP, Labels, ModelConfig,
-        ModelConfigSpec, PriceCorrection, Spender, ToolServer, ToolServerSpec,
+        ModelConfigSpec, PriceCorrection, Spender, ToolContainer, ToolServer,
     },
+    bundle::ImageCard,
 };
 
 const KINDS: [&str; 7] = [
@@ -101,7 +102,7 @@ pub struct Manifests {
     pub errors: Vec<ManifestError>,
     pub warnings: Vec<ManifestError>,
     models: BTreeMap<Key, ModelConfigSpec>,
-    tool_servers: BTreeMap<Key, ToolServerSpec>,
+    tool_servers: BTreeMap<Key, ToolServer>,
     /// Positions in `agents`.
     agent_positions: BTreeMap<Key, usize>,
     secrets: BTreeMap<Key, Secret>,
@@ -197,6 +198,13 @@ impl Manifests {
                 );
             }
         }
+    }
+
+    /// The ToolServers that have a container.
+    pub fn hosted_tools(&self) -> impl Iterator<Item = (&ToolServer, &ToolContainer)> {
+        self.tool_servers
+            .values()
+            .filter_map(|server| Some((server, server.spec.container.as_deref()?)))
     }
 
     /// A Secret's keys and values, or `None` if the files do not hold it.
@@ -342,7 +350,10 @@ impl Manifests {
             }
             "ToolServer" => {
                 let server = self.checked::<ToolServer>(&place, &TOOL_SERVER_RULES, object);
-                self.tool_servers.extend(server.map(|server| (key, server.spec)));
+                for Broken { field, message, .. } in server.iter().flat_map(super::tool_server_faults) {
+                    self.refuse(&place, &field, message);
+                }
+                self.tool_servers.extend(server.map(|server| (key, server)));
             }
             "Budget" => {
                 let budget = self.checked::<Budget>(&place, &BUDGET_RULES, object);
@@ -443,6 +454,10 @@ impl Catalog for Manifests {
             .collect()
     }
 
+    fn image_card(&self) -> Option<ImageCard> {
+        None
+    }
+
     fn model(&self, namespace: &str, name: &str) -> Option<Result<ModelConfigSpec, String>> {
         self.models.get(&(namespace.into(), name.into())).cloned().map(Ok)
     }
@@ -459,7 +474,7 @@ impl Catalog for Manifests {
         self.namespaces.get(namespace).cloned()
     }
 
-    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>> {
+    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServer, String>> {
         self.tool_servers
             .get(&(namespace.into(), name.into()))
             .cloned()

@@ -1,5 +1,8 @@
 //! The Kubernetes objects that make up an agent.
 
+mod container;
+mod front;
+mod network_policy;
 mod pod;
 mod resources;
 
@@ -9,9 +12,10 @@ use k8s_openapi::{
     api::{
         apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy, RollingUpdateDeployment},
         core::v1::{
-            ConfigMap, PersistentVolumeClaim, PersistentVolumeClaimSpec, PodTemplateSpec, Service,
+            ConfigMap, PersistentVolumeClaim, PersistentVolumeClaimSpec, PodSpec, PodTemplateSpec, Service,
             ServiceAccount, ServicePort, ServiceSpec, VolumeResourceRequirements,
         },
+        networking::v1::NetworkPolicy,
         policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
     },
     apimachinery::pkg::{
@@ -21,20 +25,23 @@ use k8s_openapi::{
     },
 };
 use kube::{Resource, ResourceExt, core::ApiResource};
+pub use pod::serving_port;
 pub(super) use resources::memory_limit;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{AGENT_LABEL, Installation, MANAGED_BY_LABEL, MANAGER, unless_empty};
+use super::{AGENT_LABEL, CLAIM_PREFIX, Installation, MANAGED_BY_LABEL, MANAGER, unless_empty};
 use crate::{
-    api::{Agent, Duration, ShortString, Workload},
-    bundle::{Bundle, PORT, READY_PATH, fingerprint, paths},
+    api::{Agent, Container, Duration, ShortString, ToolContainer, Workload},
+    bundle::{Bundle, HostedTools, PORT, fingerprint, paths},
 };
 
 /// Tells an object that lacks a field which was removed from one that never had it.
 pub const FINGERPRINT_ANNOTATION: &str = "cardinal.dev/fingerprint";
 /// On a Deployment: the image that was asked for, as a webhook may rewrite the container's.
 pub const IMAGE_ANNOTATION: &str = "cardinal.dev/image";
+/// On a pod that has a team's own image. The chart's NetworkPolicies go by it.
+const CONTAINER_LABEL: &str = "cardinal.dev/container";
 const PROGRESS_DEADLINE: Duration = Duration::seconds(300);
 
 /// In the order in which they are applied.
@@ -44,16 +51,18 @@ pub enum ObjectKind {
     ServiceAccount,
     Service,
     Claim,
+    NetworkPolicy,
     Deployment,
     DisruptionBudget,
 }
 
 impl ObjectKind {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::ConfigMap,
         Self::ServiceAccount,
         Self::Service,
         Self::Claim,
+        Self::NetworkPolicy,
         Self::Deployment,
         Self::DisruptionBudget,
     ];
@@ -63,6 +72,7 @@ impl ObjectKind {
             Self::ConfigMap => ApiResource::erase::<ConfigMap>(&()),
             Self::ServiceAccount => ApiResource::erase::<ServiceAccount>(&()),
             Self::Claim => ApiResource::erase::<PersistentVolumeClaim>(&()),
+            Self::NetworkPolicy => ApiResource::erase::<NetworkPolicy>(&()),
             Self::Deployment => ApiResource::erase::<Deployment>(&()),
             Self::Service => ApiResource::erase::<Service>(&()),
             Self::DisruptionBudget => ApiResource::erase::<PodDisruptionBudget>(&()),
@@ -80,7 +90,7 @@ pub struct OwnedObject {
 }
 
 pub fn claim_name(agent: &Agent) -> String {
-    format!("cardinal-{}", agent.name_any())
+    format!("{CLAIM_PREFIX}{}", agent.name_any())
 }
 
 pub fn bundle_name(agent: &Agent) -> String {
@@ -110,6 +120,13 @@ pub struct Transition {
     pub limit_ranges: Vec<k8s_openapi::api::core::v1::LimitRangeItem>,
 }
 
+/// What an Agent's objects and a ToolServer's differ in.
+struct Contents<'a> {
+    files: BTreeMap<String, String>,
+    pod: PodSpec,
+    container: Option<&'a Container>,
+}
+
 pub fn owned_objects(
     agent: &Agent,
     bundle: &Bundle,
@@ -120,16 +137,75 @@ pub fn owned_objects(
     workload.image = workload
         .image
         .or_else(|| transition.image.clone().map(ShortString));
-    let mut objects = vec![OwnedObject::of(
-        agent,
-        ObjectKind::ConfigMap,
-        config_map(agent, bundle),
-    )];
+    let mut contents = Contents {
+        files: [(paths::BUNDLE_FILE.into(), bundle.to_json())].into(),
+        pod: pod::spec(
+            agent,
+            &workload,
+            installation,
+            transition,
+            front::of_agent(agent, bundle),
+        ),
+        container: None,
+    };
+    if let Some(spec) = &agent.spec.container {
+        container::add_agent(&mut contents.pod, agent, spec, &bundle.model);
+        contents.files.extend(
+            spec.instrument
+                .map(|_| (super::PYTHON_HOOK_FILE.into(), super::PYTHON_HOOK.into())),
+        );
+        contents.container = Some(&spec.container);
+    }
+    assemble(agent, &workload, installation, transition, contents)
+}
+
+/// `stand_in` is the ToolServer's.
+pub fn tool_server_objects(
+    stand_in: &Agent,
+    spec: &ToolContainer,
+    bundle: &HostedTools,
+    installation: &Installation,
+    transition: &Transition,
+) -> Vec<OwnedObject> {
+    let workload = stand_in.spec.deployment.clone().unwrap_or_default();
+    let mut contents = Contents {
+        files: [(paths::BUNDLE_FILE.into(), bundle.to_json())].into(),
+        pod: pod::spec(
+            stand_in,
+            &workload,
+            installation,
+            transition,
+            front::of_tools(stand_in, spec, bundle),
+        ),
+        container: Some(&spec.container),
+    };
+    container::add_tools(&mut contents.pod, spec);
+    assemble(stand_in, &workload, installation, transition, contents)
+}
+
+/// Whether a pod may have a volume that its successor could not mount beside it.
+pub(super) fn must_stop_first(agent: &Agent, container: Option<&Container>) -> bool {
+    agent.has_claim() || (agent.replicas() <= 1 && container.is_some_and(Container::has_claim))
+}
+
+fn assemble(
+    agent: &Agent,
+    workload: &Workload,
+    installation: &Installation,
+    transition: &Transition,
+    mut contents: Contents,
+) -> Vec<OwnedObject> {
+    let config_map = ConfigMap {
+        metadata: named(bundle_name(agent)),
+        data: Some(std::mem::take(&mut contents.files)),
+        ..Default::default()
+    };
+    let mut objects = vec![OwnedObject::of(agent, ObjectKind::ConfigMap, config_map)];
     if workload.service_account_name.is_none() {
         objects.push(OwnedObject::of(
             agent,
             ObjectKind::ServiceAccount,
-            service_account(agent, &workload),
+            service_account(agent, workload),
         ));
     }
     objects.push(OwnedObject::of(agent, ObjectKind::Service, service(agent)));
@@ -140,7 +216,14 @@ pub fn owned_objects(
             claim(agent, transition),
         ));
     }
-    let deployment = deployment(agent, &workload, bundle, installation, transition);
+    if contents.container.is_some() {
+        objects.push(OwnedObject::of(
+            agent,
+            ObjectKind::NetworkPolicy,
+            network_policy::of(agent, installation),
+        ));
+    }
+    let deployment = deployment(agent, workload, installation, transition, contents);
     objects.push(OwnedObject::of(agent, ObjectKind::Deployment, deployment));
     // On one replica it would block the draining of nodes.
     if agent.replicas() > 1 {
@@ -197,14 +280,6 @@ fn pod_selector(agent: &Agent) -> LabelSelector {
     }
 }
 
-fn config_map(agent: &Agent, bundle: &Bundle) -> ConfigMap {
-    ConfigMap {
-        metadata: named(bundle_name(agent)),
-        data: Some([(paths::BUNDLE_FILE.into(), bundle.to_json())].into()),
-        ..Default::default()
-    }
-}
-
 fn service_account(agent: &Agent, workload: &Workload) -> ServiceAccount {
     let annotations = unless_empty(workload.service_account_annotations.clone());
     ServiceAccount {
@@ -218,15 +293,13 @@ fn service_account(agent: &Agent, workload: &Workload) -> ServiceAccount {
 
 fn service(agent: &Agent) -> Service {
     // The port serves HTTP/1.1 and gRPC, so it names no protocol for a mesh to hold it to.
+    let name = match (agent.stands_in_for(), agent.hosted_tools()) {
+        (Some(_), _) => "api",
+        (_, Some(_)) => "mcp",
+        _ => "a2a",
+    };
     let port = ServicePort {
-        name: Some(
-            if agent.stands_in_for().is_some() {
-                "api"
-            } else {
-                "a2a"
-            }
-            .into(),
-        ),
+        name: Some(name.into()),
         port: PORT.into(),
         target_port: Some(IntOrString::String(pod::PORT_NAME.into())),
         protocol: Some("TCP".into()),
@@ -277,28 +350,25 @@ fn claim(agent: &Agent, transition: &Transition) -> PersistentVolumeClaim {
 fn deployment(
     agent: &Agent,
     workload: &Workload,
-    bundle: &Bundle,
     installation: &Installation,
     transition: &Transition,
+    contents: Contents,
 ) -> Deployment {
     let mut labels = pod::label_values(&workload.labels);
     labels.extend(selector(agent));
+    labels.extend(
+        contents
+            .container
+            .map(|_| (CONTAINER_LABEL.into(), "true".into())),
+    );
     let metadata = ObjectMeta {
         labels: Some(labels),
         annotations: unless_empty(workload.annotations.clone()),
         ..Default::default()
     };
-    let readiness_path = transition.readiness_path.as_deref().unwrap_or(READY_PATH);
     let template = PodTemplateSpec {
         metadata: Some(metadata.clone()),
-        spec: Some(pod::spec(
-            agent,
-            workload,
-            bundle,
-            installation,
-            readiness_path,
-            &transition.limit_ranges,
-        )),
+        spec: Some(contents.pod),
     };
     let deadline_seconds = workload
         .progress_deadline
@@ -309,7 +379,9 @@ fn deployment(
         replicas: Some(agent.replicas() as i32),
         revision_history_limit: Some(2),
         progress_deadline_seconds: Some(deadline_seconds.clamp(1, i32::MAX as u64) as i32),
-        strategy: Some(strategy(agent, transition)),
+        strategy: Some(strategy(
+            must_stop_first(agent, contents.container) || transition.is_leaving_volume,
+        )),
         selector: pod_selector(agent),
         template,
         ..Default::default()
@@ -330,8 +402,8 @@ fn deployment(
     }
 }
 
-fn strategy(agent: &Agent, transition: &Transition) -> DeploymentStrategy {
-    if agent.has_claim() || transition.is_leaving_volume {
+fn strategy(must_stop_first: bool) -> DeploymentStrategy {
+    if must_stop_first {
         return DeploymentStrategy {
             type_: Some("Recreate".into()),
             rolling_update: None,

@@ -1,22 +1,20 @@
 //! An agent's pod. It meets the restricted Pod Security level.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::core::v1::{
-        Capabilities, ConfigMapVolumeSource, Container, ContainerPort, EmptyDirVolumeSource, EnvVar,
-        HTTPGetAction, KeyToPath, LimitRangeItem, LocalObjectReference, PersistentVolumeClaimVolumeSource,
-        PodSecurityContext, PodSpec, Probe, ProjectedVolumeSource, SeccompProfile, SecretVolumeSource,
-        SecurityContext, ServiceAccountTokenProjection, Volume, VolumeMount, VolumeProjection,
+        Capabilities, ConfigMapVolumeSource, Container, ContainerPort, EnvVar, HTTPGetAction, KeyToPath,
+        LocalObjectReference, PodSecurityContext, PodSpec, Probe, SeccompProfile, SecretVolumeSource,
+        SecurityContext, Volume, VolumeMount,
     },
     apimachinery::pkg::util::intstr::IntOrString,
 };
-use serde_json::json;
 
-use super::{bundle_name, claim_name};
+use super::Transition;
 use crate::{
-    api::{Agent, CaBundle, LabelValue, ModelConfigSpec, ObjectName, Workload, stand_in_name},
-    bundle::{Audience, Bundle, PORT, POSTGRES_FLAG, model_audience, paths},
+    api::{Agent, CaBundle, LabelValue, Workload},
+    bundle::{FRONT_PORT, IMAGE_CONTAINER, PORT, READY_PATH},
     compile::{Installation, unless_empty},
 };
 
@@ -29,28 +27,43 @@ const PUBLIC_CA_DIR: &str = "/etc/ssl/certs";
 /// Time after the drain to store the last endings and report them.
 const EXIT_SECONDS: u64 = 5;
 
+/// What Cardinal's container runs, and mounts.
+pub(super) struct Front {
+    pub args: Vec<String>,
+    pub port: u16,
+    pub volumes: Vec<(Volume, VolumeMount)>,
+}
+
+/// Where Cardinal listens in one of its pods.
+pub fn serving_port(pod: &PodSpec) -> u16 {
+    if pod
+        .containers
+        .iter()
+        .any(|container| container.name == IMAGE_CONTAINER)
+    {
+        FRONT_PORT
+    } else {
+        PORT
+    }
+}
+
+/// With Cardinal's container alone.
 pub(super) fn spec(
     agent: &Agent,
     workload: &Workload,
-    bundle: &Bundle,
     installation: &Installation,
-    readiness_path: &str,
-    limit_ranges: &[LimitRangeItem],
+    transition: &Transition,
+    front: Front,
 ) -> PodSpec {
-    let drain_seconds = agent.drain_timeout().0.as_secs();
-    let mut args = vec!["serve".into(), format!("--drain-seconds={drain_seconds}")];
-    args.extend(
-        agent
-            .postgres()
-            .map(|postgres| format!("{POSTGRES_FLAG}={}", json!(postgres))),
-    );
+    let readiness_path = transition.readiness_path.as_deref().unwrap_or(READY_PATH);
     let port = ContainerPort {
         name: Some(PORT_NAME.into()),
-        container_port: PORT.into(),
+        container_port: front.port.into(),
         protocol: Some("TCP".into()),
         ..Default::default()
     };
-    let (volumes, mounts) = volumes(agent, bundle)
+    let (volumes, mounts) = front
+        .volumes
         .into_iter()
         .chain(workload.ca_bundle.as_ref().map(authorities))
         .unzip();
@@ -58,7 +71,7 @@ pub(super) fn spec(
         name: "agent".into(),
         image: Some(workload.image.as_deref().unwrap_or(&installation.image).into()),
         image_pull_policy: Some(installation.image_pull_policy.clone()),
-        args: Some(args),
+        args: Some(front.args),
         env: unless_empty(variables(workload)),
         ports: Some(vec![port]),
         readiness_probe: Some(Probe {
@@ -73,7 +86,7 @@ pub(super) fn spec(
             timeout_seconds: Some(10),
             ..probe("/healthz")
         }),
-        resources: Some(super::resources::requirements(workload, limit_ranges)),
+        resources: Some(super::resources::requirements(workload, &transition.limit_ranges)),
         security_context: Some(container_security()),
         termination_message_policy: Some("FallbackToLogsOnError".into()),
         volume_mounts: Some(mounts),
@@ -84,12 +97,13 @@ pub(super) fn spec(
         // The token fetches the keys that callers' tokens are checked with.
         automount_service_account_token: Some(true),
         enable_service_links: Some(false),
-        termination_grace_period_seconds: Some((drain_seconds + EXIT_SECONDS) as i64),
+        termination_grace_period_seconds: Some((agent.drain_timeout().0.as_secs() + EXIT_SECONDS) as i64),
         image_pull_secrets: unless_empty(pull_secrets(workload, installation)),
         node_selector: unless_empty(label_values(&workload.node_selector)),
         tolerations: unless_empty(workload.tolerations.clone()),
         affinity: workload.affinity.clone(),
         priority_class_name: workload.priority_class_name.as_ref().map(ToString::to_string),
+        runtime_class_name: workload.runtime_class_name.as_ref().map(ToString::to_string),
         security_context: Some(pod_security(workload, installation)),
         containers: vec![container],
         volumes: Some(volumes),
@@ -199,7 +213,7 @@ fn pod_security(workload: &Workload, installation: &Installation) -> PodSecurity
     }
 }
 
-fn container_security() -> SecurityContext {
+pub(super) fn container_security() -> SecurityContext {
     SecurityContext {
         allow_privilege_escalation: Some(false),
         read_only_root_filesystem: Some(true),
@@ -211,67 +225,14 @@ fn container_security() -> SecurityContext {
     }
 }
 
-fn volumes(agent: &Agent, bundle: &Bundle) -> Vec<(Volume, VolumeMount)> {
-    let mut volumes = Vec::new();
-    if let Some(data) = data_volume(agent) {
-        let mount = VolumeMount {
-            name: data.name.clone(),
-            mount_path: paths::DATA_DIR.into(),
-            ..Default::default()
-        };
-        volumes.push((data, mount));
-    }
-    let source = ConfigMapVolumeSource {
-        name: bundle_name(agent),
-        ..Default::default()
-    };
-    volumes.push(read_only(
-        Volume {
-            config_map: Some(source),
-            ..volume("bundle")
-        },
-        paths::BUNDLE_DIR,
-    ));
-    for (index, secret) in secret_names(agent, bundle).into_iter().enumerate() {
-        // Optional, so that the pod starts and can report what is missing.
-        let source = SecretVolumeSource {
-            secret_name: Some(secret.to_string()),
-            optional: Some(true),
-            ..Default::default()
-        };
-        let secret_volume = Volume {
-            secret: Some(source),
-            ..volume(&format!("secret-{index}"))
-        };
-        volumes.push(read_only(
-            secret_volume,
-            &format!("{}/{secret}", paths::SECRETS_DIR),
-        ));
-    }
-    if let Some(sources) = unless_empty(tokens(bundle)) {
-        let source = ProjectedVolumeSource {
-            sources: Some(sources),
-            default_mode: None,
-        };
-        volumes.push(read_only(
-            Volume {
-                projected: Some(source),
-                ..volume("tokens")
-            },
-            paths::TOKENS_DIR,
-        ));
-    }
-    volumes
-}
-
-fn volume(name: &str) -> Volume {
+pub(super) fn volume(name: &str) -> Volume {
     Volume {
         name: name.into(),
         ..Default::default()
     }
 }
 
-fn read_only(volume: Volume, path: &str) -> (Volume, VolumeMount) {
+pub(super) fn read_only(volume: Volume, path: &str) -> (Volume, VolumeMount) {
     let mount = VolumeMount {
         name: volume.name.clone(),
         mount_path: path.into(),
@@ -279,56 +240,4 @@ fn read_only(volume: Volume, path: &str) -> (Volume, VolumeMount) {
         ..Default::default()
     };
     (volume, mount)
-}
-
-fn data_volume(agent: &Agent) -> Option<Volume> {
-    if agent.has_claim() {
-        let source = PersistentVolumeClaimVolumeSource {
-            claim_name: claim_name(agent),
-            read_only: None,
-        };
-        Some(Volume {
-            persistent_volume_claim: Some(source),
-            ..volume("data")
-        })
-    } else if agent.is_ephemeral() {
-        Some(Volume {
-            empty_dir: Some(EmptyDirVolumeSource::default()),
-            ..volume("data")
-        })
-    } else {
-        None
-    }
-}
-
-fn secret_names<'a>(agent: &'a Agent, bundle: &'a Bundle) -> BTreeSet<&'a ObjectName> {
-    let mut names: BTreeSet<_> = bundle.secret_refs().map(|secret| &secret.name).collect();
-    names.extend(&bundle.standby_secrets);
-    if let Some(postgres) = agent.postgres() {
-        names.insert(&postgres.url_secret_ref.name);
-        names.extend(postgres.ca_secret_ref.iter().map(|secret| &secret.name));
-    }
-    names
-}
-
-/// A token for each Agent of the cluster that this one delegates to, and for each shared model.
-fn tokens(bundle: &Bundle) -> Vec<VolumeProjection> {
-    let mut audiences = BTreeMap::new();
-    for delegate in &bundle.delegates {
-        if let (Some(file), Some(namespace)) = (delegate.token_file(), &delegate.namespace) {
-            audiences.insert(file, Audience::Call.of(namespace, &delegate.name));
-        }
-    }
-    for name in bundle.models().filter_map(ModelConfigSpec::shared_model) {
-        audiences.insert(stand_in_name(name), model_audience(name));
-    }
-    let projection = |(path, audience)| VolumeProjection {
-        service_account_token: Some(ServiceAccountTokenProjection {
-            path,
-            audience: Some(audience),
-            expiration_seconds: Some(3600),
-        }),
-        ..Default::default()
-    };
-    audiences.into_iter().map(projection).collect()
 }

@@ -41,7 +41,10 @@ pub(super) fn requirements(workload: &Workload, ranges: &[LimitRangeItem]) -> Re
     {
         defaults.limits.clear();
     }
-    let Resources { requests, limits } = workload.resources.clone().unwrap_or_default().or(&defaults);
+    as_written(workload.resources.clone().unwrap_or_default().or(&defaults))
+}
+
+pub(super) fn as_written(Resources { requests, limits }: Resources) -> ResourceRequirements {
     let convert = |amounts: BTreeMap<String, Quantity>| {
         let amounts = amounts
             .into_iter()

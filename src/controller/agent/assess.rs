@@ -5,16 +5,15 @@ use kube::ResourceExt;
 
 use super::{
     deploy::{Deployed, image_of},
-    health::PodHealth,
-    observation::Observation,
     resolve::Resolved,
     volume::Room,
 };
 use crate::{
     api::{Agent, ReadyReason},
     controller::{
-        conditions::{Health, Phase},
+        conditions::{Health, Phase, Warning},
         key::Key,
+        workload::{health::PodHealth, observation::Observation},
     },
 };
 
@@ -37,6 +36,8 @@ pub(super) struct Findings {
     pub room: Room,
     /// Which of its team's Budgets is spent, if one is.
     pub team_exhaustion: Option<String>,
+    /// Set if its image can be reached around Cardinal.
+    pub exposure: Option<Warning>,
 }
 
 impl Findings {
@@ -53,6 +54,7 @@ impl Findings {
             stale_since: status.and_then(|status| status.stale_since),
             room: Room::Unknown,
             team_exhaustion: None,
+            exposure: None,
         }
     }
 }
@@ -110,7 +112,13 @@ pub(super) fn assess(
         let has_started = observed
             .staying_pods()
             .any(|pod| pod.trouble.is_some() || pod.is_ready);
-        findings.blames_image = (is_failing && has_started) || findings.health.phase == Phase::Stalled;
+        // A team's own image must not halt the rollout of Cardinal's.
+        let is_teams_fault = matches!(
+            findings.health.reason,
+            ReadyReason::ImageCrashing | ReadyReason::ImageNotListening | ReadyReason::ImageNotA2A
+        ) || observed.staying_pods().any(|pod| pod.is_image_at_fault);
+        findings.blames_image =
+            !is_teams_fault && ((is_failing && has_started) || findings.health.phase == Phase::Stalled);
     }
     if let Some(trouble) = deployed
         .obstacle

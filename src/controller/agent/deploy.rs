@@ -4,15 +4,10 @@
 use std::{borrow::Cow, sync::Mutex, time::Duration};
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Container};
-use kube::ResourceExt;
-use kube::{Api, runtime::reflector::Store};
+use kube::{ResourceExt, runtime::reflector::Store};
 
 use super::{
-    apply::{Applied, Applier, OBSTACLE_RETRY, Outcome},
-    health,
-    observation::Observation,
-    refresh::Refresher,
-    requeue::Requeue,
+    rollout::{Candidate, Decision, Rollout},
     volume,
 };
 use crate::{
@@ -24,11 +19,16 @@ use crate::{
         context::Context,
         key::Key,
         lock,
-        rollout::{Candidate, Decision, Rollout},
+        workload::{
+            apply::{Applied, Applier, Outcome},
+            health,
+            observation::Observation,
+            refresh::Refresher,
+            requeue::Requeue,
+        },
     },
 };
 
-const LOOK_AGAIN: Duration = Duration::from_millis(100);
 const HALT_RETRY: Duration = Duration::from_secs(2);
 
 /// How far the cluster has got.
@@ -197,16 +197,16 @@ impl Deployer {
                 }
             }
         };
-        if outcome.obstacle.is_some() {
-            requeue.within(if outcome.must_look_again {
-                LOOK_AGAIN
-            } else {
-                OBSTACLE_RETRY
-            });
-        }
-
+        outcome.retry_after().inspect(|wait| requeue.within(*wait));
         let bundle_fingerprint = fingerprint(bundle.to_json().as_bytes());
-        self.refresh_pods(context, agent, observed, &bundle_fingerprint, requeue)
+        self.refresher
+            .refresh(
+                &context.client,
+                agent.namespace_name(),
+                observed,
+                &bundle_fingerprint,
+                requeue,
+            )
             .await;
         if agent.spec.suspend {
             halt_draining_pods(context, agent, observed, requeue).await;
@@ -220,29 +220,6 @@ impl Deployer {
             has_service: outcome.has_service,
             bundle_fingerprint,
             halted_by,
-        }
-    }
-
-    async fn refresh_pods(
-        &mut self,
-        context: &Context,
-        agent: &Agent,
-        observed: &Observation,
-        bundle_fingerprint: &str,
-        requeue: &mut Requeue,
-    ) {
-        let mut behind = Vec::new();
-        for pod in observed.staying_pods() {
-            if observed
-                .report(pod)
-                .is_some_and(|report| report.bundle != bundle_fingerprint || report.lacks_a_file())
-            {
-                behind.push(pod.name.clone());
-            }
-        }
-        let pods = Api::namespaced(context.client.clone(), agent.namespace_name());
-        if let Some(wait) = self.refresher.nudge(&pods, &behind, bundle_fingerprint).await {
-            requeue.within(wait);
         }
     }
 }

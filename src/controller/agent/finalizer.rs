@@ -14,11 +14,9 @@ use serde_json::json;
 
 use super::{
     assess::Findings,
-    observation::Observation,
     publish::{self, Publisher},
-    requeue::Requeue,
-    writes::Objects,
 };
+use crate::controller::workload::{observation::Observation, requeue::Requeue, writes::Objects};
 use crate::{
     accounting::{Attribution, DailySpend, Spend, utc_day},
     api::{Agent, ReadyReason, timestamp},
@@ -28,8 +26,8 @@ use crate::{
         conditions::Health,
         context::Context,
         key::{GuardedAgent, GuardedModel, Key, stand_in},
-        scope::Scope,
         usage::{self, Entry, Update},
+        watch::Scope,
     },
 };
 

@@ -1,21 +1,15 @@
 //! Reconciles one Agent, in stages: `resolve` its references into a bundle, `deploy` the objects that it compiles to,
 //! `assess` its health, and `publish` its status. An Agent that is being deleted goes to `finalizer` instead.
 
-mod apply;
 mod assess;
 mod deploy;
-mod drift;
 mod finalizer;
-mod health;
 mod notices;
-mod observation;
 mod publish;
-mod refresh;
-mod requeue;
 mod resolve;
+mod rollout;
 mod status;
 mod volume;
-mod writes;
 
 use std::{
     collections::HashMap,
@@ -27,18 +21,16 @@ pub use finalizer::{release_all, release_namespace};
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt, runtime::controller::Action};
 
-use self::{
-    deploy::Deployer, finalizer::Finalizer, observation::Observation, publish::Publisher, requeue::Requeue,
-    volume::Grower,
-};
+use self::{deploy::Deployer, finalizer::Finalizer, publish::Publisher, rollout::Rollout, volume::Grower};
 use super::{
     budget,
     context::Context,
     key::{GuardedAgent, GuardedModel, Key},
     lock,
     metrics::Kind,
-    rollout::Rollout,
     sharing::BudgetNews,
+    tools::ToolNews,
+    workload::{exposure::Exposure, observation::Observation, requeue::Requeue},
 };
 use crate::{api::Agent, http::retry::backoff};
 
@@ -63,6 +55,8 @@ struct Notes {
     finalizer: Finalizer,
     grower: Grower,
     budget_news: BudgetNews,
+    tool_news: ToolNews,
+    exposure: Exposure,
     /// When its Deployment was made, and from which generation.
     creation: Option<(Instant, Option<i64>)>,
     failures: u32,
@@ -155,7 +149,9 @@ impl AgentReconciler {
     }
 
     pub fn forget(&self, agent: &Key) {
-        lock(&self.notes).remove(agent);
+        if let Some(notes) = lock(&self.notes).remove(agent) {
+            notes.tool_news.revisit(&self.context.trigger);
+        }
         self.context.scraper.forget(agent);
         self.context.open_shares.forget_agent(agent);
         for waiting in lock(&self.rollout).forget(agent) {
@@ -168,7 +164,8 @@ impl AgentReconciler {
         let context = &*self.context;
         let has_claim = context.watches.claim(agent).is_some();
         let agent = &*context.installation.agent_defaults.apply(agent, has_claim);
-        let observed = self.observe(agent);
+        let observed = Observation::of(context, agent);
+        notes.tool_news.announce(agent, &observed, &context.trigger);
         if agent.metadata.deletion_timestamp.is_some() {
             return notes
                 .finalizer
@@ -198,6 +195,8 @@ impl AgentReconciler {
         if agent.stands_in_for().is_none() {
             findings.team_exhaustion = budget::exhaustion_for(&context.watches, agent);
         }
+        let image_port = agent.spec.container.as_ref().map(|spec| spec.container.port());
+        findings.exposure = notes.exposure.check(image_port, &observed, requeue).await;
         if let Some(deployed) = &deployed {
             findings.room = notes.grower.keep_room(context, agent, &observed, requeue).await;
             self.record_deployment(agent, deployed, &findings, notes);
@@ -229,21 +228,16 @@ impl AgentReconciler {
         let remembered = lock(&self.notes).remove(key);
         match remembered {
             Some(notes) if notes.uid == uid => return notes,
-            Some(_) => self.forget(key),
+            Some(earlier) => {
+                earlier.tool_news.revisit(&self.context.trigger);
+                self.forget(key)
+            }
             None => {}
         }
         Notes {
             uid,
             ..Notes::default()
         }
-    }
-
-    fn observe(&self, agent: &Agent) -> Observation {
-        let key = Key::of(agent);
-        let mut pods = self.context.watches.pods.of(&key);
-        pods.retain(|pod| pod.has_replica_set);
-        let scraped = self.context.scraper.follow(&key, &pods, agent.stores());
-        Observation::new(pods, scraped)
     }
 
     fn record_deployment(

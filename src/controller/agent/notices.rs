@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube::runtime::reflector::ObjectRef;
 
-use super::{observation::Observation, requeue::Requeue};
+use crate::controller::workload::{observation::Observation, requeue::Requeue};
 use crate::{
     api::Agent,
     bundle::Clearance,

@@ -12,11 +12,10 @@ use serde_json::json;
 
 use super::{
     assess::Findings,
-    observation::Observation,
-    requeue::Requeue,
     status::{self, Write},
     volume,
 };
+use crate::controller::workload::{observation::Observation, requeue::Requeue};
 use crate::{
     api::{API_VERSION, Agent, AgentStatus, ClusterModelConfig, ReadyReason, timestamp},
     compile::MANAGER,

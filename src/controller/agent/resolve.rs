@@ -9,11 +9,10 @@ use kube::{
     runtime::reflector::{ObjectRef, Store},
 };
 
-use super::observation::Observation;
 use crate::{
     accounting::TeamBudget,
-    api::{Agent, ClusterModelConfig, Labels, ModelConfigSpec, ToolServerSpec},
-    bundle::{Bundle, Carryover},
+    api::{Agent, ClusterModelConfig, Labels, ModelConfigSpec, ToolServer},
+    bundle::{Bundle, Carryover, ImageCard},
     compile::{self, Broken, Catalog, Compiled, Fragments, Mending},
     controller::{
         conditions::Health,
@@ -21,6 +20,7 @@ use crate::{
         excerpt,
         usage::{caps, totals},
         watch::Watches,
+        workload::observation::Observation,
     },
 };
 
@@ -43,6 +43,9 @@ pub(super) async fn resolve(
     let catalog = Cached {
         watches,
         fragments: watches.fragments.of(&context.client, agent).await?,
+        image_card: observed
+            .discoveries()
+            .find_map(|discovery| discovery.image_card.clone()),
     };
     let (last, last_fingerprint) = watches.bundle(agent).unzip();
     let Compiled { mut bundle, broken } =
@@ -122,6 +125,7 @@ struct Cached<'a> {
     watches: &'a Watches,
     /// Those of the Agent that is being compiled.
     fragments: HashMap<String, Arc<Fragments>>,
+    image_card: Option<ImageCard>,
 }
 
 impl Catalog for Cached<'_> {
@@ -150,10 +154,12 @@ impl Catalog for Cached<'_> {
         self.watches.namespace_labels(namespace)
     }
 
-    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServerSpec, String>> {
-        find(&self.watches.tool_servers, namespace, name, |server| {
-            server.spec.clone()
-        })
+    fn tool_server(&self, namespace: &str, name: &str) -> Option<Result<ToolServer, String>> {
+        find(&self.watches.tool_servers, namespace, name, ToolServer::clone)
+    }
+
+    fn image_card(&self) -> Option<ImageCard> {
+        self.image_card.clone()
     }
 
     fn agent(&self, namespace: &str, name: &str) -> Option<Agent> {

@@ -6,15 +6,16 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::core::Selector;
 
-use super::{assess::Findings, observation::Observation, volume::Room};
+use super::{assess::Findings, volume::Room};
 use crate::{
     accounting::{Amount, Charge, Totals},
-    api::{Agent, AgentStatus, BudgetLeft, StoreTotals, Summary},
+    api::{Agent, AgentContainer, AgentStatus, BudgetLeft, StoreTotals, Summary},
     compile,
     controller::{
         USAGE_WRITE_INTERVAL,
         conditions::{ConditionType, Conditions, Warning},
         usage::{Repriced, caps, failures, totals},
+        workload::observation::Observation,
     },
 };
 
@@ -78,6 +79,18 @@ pub(super) fn build(
         };
         conditions.warn(ConditionType::Degraded, &warning);
     }
+    findings
+        .exposure
+        .iter()
+        .for_each(|warning| conditions.warn(ConditionType::ImageExposed, warning));
+    if let Some(container) = agent
+        .spec
+        .container
+        .as_ref()
+        .filter(|_| observed.reports().any(|report| report.has_unattributed_calls))
+    {
+        conditions.warn(ConditionType::CallsUnattributed, &unattributed(container));
+    }
     match &findings.room {
         Room::Unknown => conditions.keep(ConditionType::StorageLow),
         Room::Enough => {}
@@ -115,6 +128,25 @@ pub(super) fn build(
         }),
         usage,
         stores,
+    }
+}
+
+fn unattributed(container: &AgentContainer) -> Warning {
+    let remedy = match (
+        container.concurrent_tasks.is_some_and(|tasks| tasks.0 == 1),
+        container.instrument,
+    ) {
+        (true, _) => "they were made while no task ran, so look for work that it does in the background",
+        (_, None) => {
+            "set spec.container.instrument to Python, pass each request's traceparent header on to the model, or set spec.container.concurrentTasks to 1"
+        }
+        (_, Some(_)) => "unless they are work in the background, set spec.container.concurrentTasks to 1",
+    };
+    Warning {
+        reason: "NoTraceId".into(),
+        message: format!(
+            "in the last hour the image made model calls that bear no running task's trace id, and they are booked as unattributed; {remedy}"
+        ),
     }
 }
 

@@ -9,7 +9,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{observation::Observation, requeue::Requeue};
+use crate::controller::workload::{observation::Observation, requeue::Requeue};
 use crate::{
     api::{Agent, Quantity},
     bundle::Disk,

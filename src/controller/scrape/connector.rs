@@ -173,6 +173,11 @@ impl Connector {
             };
             let mut report = if is_shared {
                 serde_json::from_str(&data)?
+            } else if target.agent.hosted_tools().is_some() {
+                Report {
+                    statement: None,
+                    ..serde_json::from_str(&data)?
+                }
             } else {
                 checked(&data)?
             };
@@ -182,9 +187,10 @@ impl Connector {
                     return Ok(());
                 }
                 state.take_rows(report.statement.as_mut(), &mut has_dropped_rows);
-                state
-                    .last()
-                    .is_none_or(|last| headline(last) != headline(&report))
+                state.last().is_none_or(|last| {
+                    headline(last) != headline(&report)
+                        || (report.discovery.is_some() && report.discovery != last.discovery)
+                })
             };
             if is_news && !is_shared {
                 *news_spent_until = Instant::now().max(*news_spent_until) + NEWS_INTERVAL;
@@ -251,6 +257,7 @@ fn headline(report: &Report) -> impl PartialEq {
         &report.bundle,
         &report.problem,
         &report.budgets,
+        report.has_unattributed_calls,
         report.statement.as_ref().map(|it| &it.store_id),
     )
 }

@@ -74,7 +74,8 @@ impl ScrapeState {
         self.last_with_statement.as_ref()?.statement.as_ref()
     }
 
-    pub fn add_report(&mut self, report: Report) {
+    pub fn add_report(&mut self, mut report: Report) {
+        report.discovery = report.discovery.or_else(|| self.last.as_ref()?.discovery.clone());
         let report = Arc::new(report);
         if report.statement.is_some() {
             self.last_with_statement = Some(report.clone());

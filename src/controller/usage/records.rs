@@ -24,7 +24,7 @@ use crate::{
     controller::{
         key::{Key, Trigger},
         lock,
-        scope::Scope,
+        watch::Scope,
         watch::Watches,
     },
 };

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     api::{API_VERSION, ClusterUsageRecord, MONTH_LABEL, NAMESPACE_LABEL, PriceCorrection, UsageRecord},
     compile::{AGENT_LABEL, MANAGER},
-    controller::{key::Key, scope::Scope, watch::Watches},
+    controller::{key::Key, watch::Scope, watch::Watches},
     http::retry::backoff,
 };
 

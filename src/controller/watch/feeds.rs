@@ -20,7 +20,7 @@ use crate::{
     compile,
     controller::{
         conditions::ConditionType,
-        key::{GuardedAgent, GuardedModel, Key, Trigger},
+        key::{GuardedAgent, GuardedModel, GuardedToolServer, Key, Trigger},
     },
 };
 
@@ -126,6 +126,33 @@ impl Feeds {
                         .is_none_or(|own| own == agent.namespace_name())
                 })
             })
+        });
+        store
+    }
+
+    /// Only a ToolServer's spec concerns the Agents that name it.
+    pub fn reflect_tool_servers(
+        &mut self,
+        api: Api<GuardedToolServer>,
+        config: watcher::Config,
+        agents: &Store<GuardedAgent>,
+    ) -> Store<GuardedToolServer> {
+        let (store, mut writer) = reflector::store::<GuardedToolServer>();
+        let (known, agents) = (store.clone(), agents.clone());
+        self.add(api, config, move |event| {
+            let gist = |server: &GuardedToolServer| (server.uid(), server.meta().generation);
+            let is_old = matches!(&event, Event::Apply(server) if known.get(&ObjectRef::from_obj(server)).is_some_and(|old| gist(&old) == gist(server)));
+            let mut servers = known.state_filter(|_| matches!(event, Event::InitDone));
+            writer.apply_watcher_event(&event);
+            servers.extend(known.state_filter(|_| matches!(event, Event::InitDone)));
+            let mut concerned = affected(&event, &agents, |server| {
+                let key = Key::of(server);
+                let mut users = keys(&agents, |agent| !is_old && agent.namespace_name() == key.namespace && agent.tool_servers().any(|name| name == key.name));
+                users.push(key.into_tools_stand_in());
+                users
+            });
+            concerned.extend(servers.iter().map(|server| Key::of(&**server).into_tools_stand_in()));
+            concerned
         });
         store
     }

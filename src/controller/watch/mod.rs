@@ -6,6 +6,7 @@ mod feeds;
 mod fragments;
 mod packed;
 mod pods;
+mod scope;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -32,16 +33,14 @@ use self::{
     fragments::FragmentCache,
     packed::Packed,
 };
-use super::{
-    key::{GuardedAgent, GuardedBudget, GuardedClusterBudget, GuardedModel, Key, Trigger, stand_in},
-    scope::Scope,
-};
+use super::key::{GuardedAgent, GuardedBudget, GuardedClusterBudget, GuardedModel, Key, Trigger, stand_in};
 use crate::{
     api::{Agent, AnyBudget, Labels, ModelConfig, PriceCorrection, Spender, ToolServer, stand_in_name},
     bundle::{Bundle, fingerprint, paths},
     compile::{self, AGENT_LABEL, MANAGED_BY_LABEL, MANAGER, ObjectKind},
 };
 pub(super) use pods::PodFacts;
+pub use scope::{Scope, is_being_deleted};
 
 pub(super) struct Watches {
     pub agents: Store<GuardedAgent>,
@@ -116,11 +115,7 @@ impl Watches {
         let models = feeds.reflect(scope.api(client), everything(), &agents, |agent, model: &Key| {
             agent.namespace_name() == model.namespace && agent.model_names().any(|name| name.0 == model.name)
         });
-        let tool_servers = feeds.reflect(scope.api(client), everything(), &agents, |agent, server: &Key| {
-            let mut references = agent.spec.tools.iter().filter_map(|tool| tool.server.as_ref());
-            agent.namespace_name() == server.namespace
-                && references.any(|reference| reference.name.0 == server.name)
-        });
+        let tool_servers = feeds.reflect_tool_servers(scope.api(client), everything(), &agents);
         let limit_ranges = feeds.reflect(
             scope.api(client),
             watcher::Config {

@@ -1,4 +1,4 @@
-//! The usage in a reply that is not streamed. It is put as a stream's last event, so that each format has one decoder.
+//! The usage and the stop reason in a reply that is not streamed. They are put as a stream's last events, so that each format has one decoder.
 
 use reqwest::header::HeaderMap;
 use serde::Deserialize;
@@ -12,7 +12,7 @@ use crate::{
 
 const BEDROCKS_COUNT: &str = "x-amzn-bedrock-input-token-count";
 
-/// The fields of every format that the bill goes by. The answer itself is skipped.
+/// The fields of every format that the bill and the ending go by. The answer itself is skipped.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Summary {
@@ -24,11 +24,25 @@ struct Summary {
     service_tier: Value,
     #[serde(rename = "performanceConfig")]
     performance_config: Value,
-    stop_reason: Option<String>,
+    #[serde(alias = "stopReason", alias = "done_reason")]
+    stop_reason: Value,
+    #[serde(alias = "candidates")]
+    choices: Option<Vec<Option<Choice>>>,
+    status: Value,
+    incomplete_details: Value,
+    #[serde(rename = "promptFeedback")]
+    prompt_feedback: Value,
     #[serde(alias = "inputTextTokenCount")]
     prompt_eval_count: Value,
     eval_count: Value,
     predictions: Vec<Prediction>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Choice {
+    #[serde(alias = "finishReason")]
+    finish_reason: Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -68,34 +82,53 @@ pub(super) fn usage(
         usage.insert("completion_tokens".into(), 0.into());
     }
     let mut decoder = endpoint.adapter().decoder(headers);
-    let _ = decoder.event(&last_event(endpoint.format, summary).to_string(), reply);
+    for event in last_events(endpoint.format, &summary) {
+        let _ = decoder.event(&event.to_string(), reply);
+    }
     let mut reported = decoder.usage();
     // Some compatible servers do not count the output, and send zero.
     reported.is_final &= embeds || endpoint.format != Format::Chat || reported.tokens.generated() > 0;
     reported
 }
 
-fn last_event(format: Format, summary: Summary) -> Value {
+/// A document that gives no reason has arrived whole, and is taken for finished.
+fn last_events(format: Format, summary: &Summary) -> Vec<Value> {
     let Summary {
         usage, service_tier, ..
     } = summary;
+    let or = |reason: &Value, finished: &'static str| {
+        json!(reason.as_str().filter(|it| !it.is_empty()).unwrap_or(finished))
+    };
+    let of_choice = |finished| {
+        let choices = summary.choices.iter().flatten().flatten();
+        let mut reasons = choices.map(|choice| or(&choice.finish_reason, finished));
+        reasons
+            .find(|reason| reason != finished && reason != "tool_calls")
+            .unwrap_or(finished.into())
+    };
     match format {
-        Format::Chat => {
-            json!({"choices": [{"finish_reason": "stop"}], "usage": usage, "service_tier": service_tier})
-        }
+        Format::Chat => vec![
+            json!({"choices": [{"finish_reason": of_choice("stop")}], "usage": usage, "service_tier": service_tier}),
+        ],
         Format::Responses => {
-            json!({"type": "response.completed", "response": {"usage": usage, "service_tier": service_tier}})
+            let response = json!({"status": or(&summary.status, "completed"), "incomplete_details": summary.incomplete_details, "usage": usage, "service_tier": service_tier});
+            vec![json!({"type": "response.completed", "response": response})]
         }
         Format::Messages => {
-            json!({"delta": {"stop_reason": summary.stop_reason.unwrap_or_default()}, "usage": usage})
+            vec![json!({"delta": {"stop_reason": or(&summary.stop_reason, "end_turn")}, "usage": usage})]
         }
-        Format::Gemini => json!({"candidates": [{"finishReason": "STOP"}], "usageMetadata": usage}),
-        Format::Converse => {
-            let performance = summary.performance_config;
-            json!({"metadata": {"usage": usage, "serviceTier": service_tier, "performanceConfig": performance}})
-        }
+        Format::Gemini => vec![
+            json!({"candidates": [{"finishReason": of_choice("STOP")}], "promptFeedback": summary.prompt_feedback, "usageMetadata": usage}),
+        ],
+        Format::Converse => vec![
+            json!({"messageStop": {"stopReason": or(&summary.stop_reason, "end_turn")}}),
+            json!({"metadata": {"usage": usage, "serviceTier": service_tier, "performanceConfig": summary.performance_config}}),
+        ],
         Format::Ollama => {
-            json!({"done": true, "prompt_eval_count": summary.prompt_eval_count, "eval_count": summary.eval_count})
+            let reason = or(&summary.stop_reason, "stop");
+            vec![
+                json!({"done": true, "done_reason": reason, "prompt_eval_count": summary.prompt_eval_count, "eval_count": summary.eval_count}),
+            ]
         }
     }
 }

@@ -100,7 +100,7 @@ impl Endpoint {
         let Some(route) = routes.iter().find(|(end, ..)| path.ends_with(end)) else {
             let ends: Vec<_> = routes.iter().map(|(end, ..)| *end).collect();
             return Err(format!(
-                "this shared model meters only POST to paths that end in {}",
+                "Cardinal's proxy meters only POST to paths that end in {}",
                 ends.join(", ")
             ));
         };

@@ -18,10 +18,11 @@ use super::{
 };
 use crate::{
     accounting::{Bill, Extent, Reported},
+    bundle::{LOWERED_BY_HEADER, MAX_TOKENS_HEADER, REFUSAL_HEADER},
     http::{self, Frames, Framing, Weigh},
     memory::SMALL_BYTES,
     model::{
-        Decoder, Failure, Model, Origin, Reply,
+        Decoder, Failure, Model, Origin, Reply, Stop,
         attempt::{ERROR_BYTES_MAX, tag},
         hang_up::{self, Generation},
         surrogates::Surrogates,
@@ -137,6 +138,18 @@ impl Exchange {
         self.reply.closed || (self.is_in_sight && self.reply.stop.is_some())
     }
 
+    /// Why the model stopped, once the reply has been read. A stream that does not say may be cut.
+    pub fn stop(&self) -> Stop {
+        let unsaid = || {
+            if self.stream.is_some() {
+                Stop::Other("none".into())
+            } else {
+                Stop::Finished
+            }
+        };
+        self.reply.stop.clone().unwrap_or_else(unsaid)
+    }
+
     /// `most` is what was reserved.
     pub fn bill(&self, most: Extent) -> Bill {
         let reported = match &self.stream {
@@ -182,10 +195,16 @@ impl Exchange {
             .await?;
 
         let status = response.status();
-        let head = Head {
+        let mut head = Head {
             status,
             headers: listed(response.headers(), &REPLY_HEADERS),
         };
+        if model.spec.shared_model().is_some() {
+            head.headers.extend(listed(
+                response.headers(),
+                &[REFUSAL_HEADER, LOWERED_BY_HEADER, MAX_TOKENS_HEADER],
+            ));
+        }
         if !status.is_success() {
             let begun = self.generation.refuse(status);
             let body =

@@ -30,13 +30,13 @@ type Result<T> = std::result::Result<T, Unmeterable>;
 
 fn out_of_sight<T>(what: &str) -> Result<T> {
     Err(Unmeterable(format!(
-        "a shared model does not take {what}, as its cost could not be held to a budget"
+        "Cardinal's proxy does not take {what}, as its cost could not be held to a budget"
     )))
 }
 
 fn stored<T>(what: &str) -> Result<T> {
     Err(Unmeterable(format!(
-        "a shared model does not take {what}, as what the provider stores may be another team's; send the content itself"
+        "Cardinal's proxy does not take {what}, as what the provider stores may be another team's; send the content itself"
     )))
 }
 

@@ -14,7 +14,8 @@ pub(super) const ID_BYTES_MAX: usize = 256;
 /// A message comes back inside its task, which other clients' parsers must still read.
 const NESTING_MAX: usize = 64;
 
-pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
+/// A container takes and gives whatever its image does.
+pub(super) fn check(request: &SendRequest, has_container: bool) -> Result<Terms, Error> {
     let SendRequest {
         message,
         configuration,
@@ -32,6 +33,9 @@ pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
     }
     if message.role != Role::User {
         return invalid("message.role must be ROLE_USER");
+    }
+    if has_container && message.parts.is_empty() && message.task_id.is_empty() {
+        return invalid("message.parts holds nothing to answer");
     }
     for (index, part) in message.parts.iter().enumerate() {
         check_part(index, part)?;
@@ -58,7 +62,7 @@ pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
         ["text", "text/*", "*/*", "text/markdown", a2a::JSON].contains(&&**mode)
             || mode.starts_with(a2a::TEXT)
     };
-    if !modes.is_empty() && !modes.iter().any(takes_text) {
+    if !has_container && !modes.is_empty() && !modes.iter().any(takes_text) {
         return Err(ErrorKind::ContentTypeNotSupported.because("this agent answers only in text and JSON"));
     }
     // Some clients can set only the message's metadata, and a budget there must not be ignored.
@@ -69,8 +73,15 @@ pub(super) fn check(request: &SendRequest) -> Result<Terms, Error> {
     let origin = metadata
         .get(extensions::ON_BEHALF_OF)
         .and_then(|name| name.as_str());
+    let forwarded = has_container.then(|| {
+        let mut forwarded = Box::<SendRequest>::default();
+        forwarded.configuration.accepted_output_modes.clone_from(modes);
+        forwarded.metadata.clone_from(metadata);
+        forwarded
+    });
     Ok(Terms {
         budget,
+        forwarded,
         trace_parent: trace_parent.clone(),
         depth: metadata
             .get(extensions::DEPTH)
@@ -113,12 +124,14 @@ fn check_part(index: usize, part: &Part) -> Result<(), Error> {
 }
 
 /// Only a paused task takes a message.
-pub(super) fn check_continuation(task: &Task, message: &Message) -> Result<(), Error> {
+pub(super) fn check_continuation(task: &Task, message: &Message, has_container: bool) -> Result<(), Error> {
     if !message.context_id.is_empty() && message.context_id != task.context_id {
         return Err(ErrorKind::InvalidParams.because("invalid params: message.contextId is not the task's"));
     }
     match task.status.state {
-        TaskState::InputRequired if message.parts.iter().any(|part| part.text.is_none()) => {
+        TaskState::InputRequired
+            if !has_container && message.parts.iter().any(|part| part.text.is_none()) =>
+        {
             Err(ErrorKind::ContentTypeNotSupported
                 .because("the reply to a pause takes no file or data parts"))
         }

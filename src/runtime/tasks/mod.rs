@@ -57,7 +57,8 @@ impl TaskService {
         request: SendRequest,
         is_v03: bool,
     ) -> Result<Subscription, Error> {
-        let terms = admission::check(&request)?;
+        let has_container = self.services.container.is_some();
+        let terms = admission::check(&request, has_container)?;
         let SendRequest {
             message,
             configuration,
@@ -89,7 +90,7 @@ impl TaskService {
             if saved.stored.task.history.iter().skip(1).any(is_same) {
                 return self.repeat(&caller, &message.task_id, push).await;
             }
-            admission::check_continuation(&saved.stored.task, &message)?;
+            admission::check_continuation(&saved.stored.task, &message, has_container)?;
             start::reply(&self.services, &caller, saved, message, terms).await?
         };
         match self.launch(turn, push.clone()).await? {

@@ -21,7 +21,7 @@ use crate::{
         stream::Halt,
         turn::{Turn, start},
     },
-    store::{self, Conversation, LateCall, Results, Saved, Signal, StoreError},
+    store::{self, Conversation, LateCalls, Results, Saved, Signal, StoreError},
 };
 
 /// A task that was running at so many may be their cause.
@@ -46,6 +46,10 @@ pub(super) async fn start(services: &Arc<Services>) {
 
 async fn adopt_all(weak: Weak<Services>, caught_up: oneshot::Sender<()>) {
     let mut caught_up = Some(caught_up);
+    // An earlier process may have had a container, also if this one has none.
+    if let Some(services) = weak.upgrade().filter(|services| !services.store.is_shared()) {
+        services.close_orphaned_calls().await;
+    }
     while let Some(services) = weak.upgrade().filter(|services| !services.running.is_draining()) {
         // It goes before new work, which stops at less.
         if MEMORY.has_room(Need::Reading, 0) {
@@ -96,10 +100,11 @@ async fn resume(services: &Arc<Services>, id: &str, opened_at: Timestamp) {
         return;
     };
     if saved.stored.task.status.state.is_terminal() {
-        return end_open_call(services, saved).await;
+        return end_open_calls(services, saved).await;
     }
     let doom = match (saved.crashes, &earlier) {
-        (None, _) => Some((
+        // What an image has done for a task cannot be taken up again.
+        (crashes, _) if crashes.is_none() || services.container.is_some() => Some((
             Reason::Interrupted,
             "the agent stopped before the task was done".into(),
         )),
@@ -177,7 +182,7 @@ async fn wind_up(services: Arc<Services>, id: String) {
             return;
         };
         if saved.stored.task.status.state.is_terminal() {
-            return end_open_call(&services, saved).await;
+            return end_open_calls(&services, saved).await;
         }
         if is_last_try {
             saved.messages.clear();
@@ -200,22 +205,24 @@ async fn wind_up(services: Arc<Services>, id: String) {
     }
 }
 
-/// The task had ended, and its last call was still being read. That is charged its reservation.
-async fn end_open_call(
+/// The task had ended, and some of its calls were still being read. They are charged their reservations.
+async fn end_open_calls(
     services: &Services,
     Saved {
         stored, mut calls, ..
     }: Saved,
 ) {
-    let Some(mut call) = calls.pop() else { return };
-    call.charged = Some(call.charge());
-    let late = Arc::new(LateCall {
+    calls.retain(|call| call.charged.is_none());
+    for call in &mut calls {
+        call.charged = Some(call.reserved);
+    }
+    let late = Arc::new(LateCalls {
         task_id: stored.task.id,
         caller: stored.caller,
-        call,
+        calls,
         metadata: Metadata::new(),
     });
-    store::persist(&late.task_id, || services.store.end_call(late.clone())).await;
+    store::persist(&late.task_id, || services.store.end_calls(late.clone())).await;
     services.ledger.changes().announce();
 }
 

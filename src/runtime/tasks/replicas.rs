@@ -32,8 +32,12 @@ pub(super) async fn heartbeat(weak: Weak<Services>) {
         if Instant::now() >= next_survey {
             next_survey = Instant::now() + SURVEY_INTERVAL;
             // Under a Budget, a replica that stops must know whether others are left.
-            if is_working || !services.config().bundle.team_budgets.is_empty() {
+            if is_working || services.container.is_some() || !services.config().bundle.team_budgets.is_empty()
+            {
                 let _ = services.store.renew_lease().await;
+            }
+            if services.container.is_some() {
+                services.close_orphaned_calls().await;
             }
             // What a replica stored just before it died is reported by the others.
             let _ = services.store.post(seen).await;

@@ -9,6 +9,7 @@ use super::{outcome::TurnOutcome, state::TurnState, trace::TurnTrace};
 use crate::{
     a2a::extensions::Reason,
     accounting::Shortfall,
+    metering::Limits,
     runtime::{config::Config, now, services::Services, stream::TaskStream},
 };
 
@@ -59,6 +60,14 @@ impl TurnContext {
     /// For caps and tools, which are read anew at each step.
     pub fn latest_config(&self) -> Arc<Config> {
         self.services.config()
+    }
+
+    /// The agent's present limits.
+    pub fn own_limits(&self) -> Limits {
+        Limits::of(
+            &self.latest_config().bundle,
+            self.config.first_model().pricing.as_ref(),
+        )
     }
 
     pub fn stream(&self) -> &TaskStream {

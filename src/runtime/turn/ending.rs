@@ -8,28 +8,34 @@ use crate::{
         Error, ErrorKind, Task, TaskState,
         extensions::{self, Reason},
     },
-    accounting::{RecentTask, Spend},
+    accounting::{Call, RecentTask, Spend, Usage},
     conversation,
     metering::Meter,
-    store::{EndState, Ending, LargeResults, LateCall, StoredTask, Transcript, persist},
+    store::{EndState, Ending, LargeResults, LateCalls, StoredTask, Transcript, persist},
 };
 
-/// Returns whether this ending is the one that was stored. `late_call` is booked later, by `read_to_end`.
+/// Returns whether this ending is the one that was stored. The calls with the numbers `late_calls` are left for `book_late`.
 pub(super) async fn end(
     context: &TurnContext,
     journal: &mut Journal,
     meter: &Meter,
     outcome: &TurnOutcome,
-    late_call: Option<&RunningCall>,
+    late_calls: &[u32],
 ) -> bool {
     let services = context.services();
     let stream = context.stream();
-    let calls = meter.close(late_call.map(RunningCall::permit));
-    let usage = meter.usage();
+    let calls = meter.close(late_calls);
+    let usage = usage(journal, meter);
     let incurred = meter.incurred(&journal.current_limits());
     let mut task = stream.snapshot();
     task.status = outcome.status(&task);
+    task.status.message = task.status.message.or(journal.state_mut().last_words.take());
     task.metadata = extensions::ending_metadata(&usage, &incurred, outcome.reason());
+    let unattributed = journal.state().unattributed;
+    if !unattributed.is_empty() {
+        task.metadata
+            .insert(extensions::UNATTRIBUTED_CALLS.into(), unattributed.calls.into());
+    }
     let degraded = &journal.state().degraded;
     if !degraded.is_empty() {
         let degraded = serde_json::json!(degraded);
@@ -43,7 +49,7 @@ pub(super) async fn end(
     let whole = (!large.is_empty()).then(|| task.clone());
     large.leave_out_of(&mut task);
     let end_state = match outcome {
-        TurnOutcome::Paused { .. } | TurnOutcome::HandedOver => {
+        TurnOutcome::Paused { .. } | TurnOutcome::Asks | TurnOutcome::HandedOver => {
             let shown_messages = journal.history().own().len();
             let state = journal.state_mut();
             state.running_ms += context.elapsed().as_millis() as u64;
@@ -74,7 +80,7 @@ pub(super) async fn end(
     let ending = Arc::new(Ending {
         stored,
         calls,
-        has_open_call: late_call.is_some(),
+        has_open_call: !late_calls.is_empty(),
         end_state,
     });
 
@@ -142,18 +148,38 @@ pub(super) async fn read_to_end(
         .running
         .unless_out_of_time(call.read(journal.memory(), Duration::MAX, |_| {}))
         .await;
-    let late = Arc::new(LateCall {
+    let settled = call.settle(context, meter, response.as_ref());
+    book_late(context, &journal, meter, outcome, vec![settled]).await;
+}
+
+/// Books the calls that `end` left running.
+pub(super) async fn book_late(
+    context: &TurnContext,
+    journal: &Journal,
+    meter: &Meter,
+    outcome: &TurnOutcome,
+    calls: Vec<Call>,
+) {
+    let services = context.services();
+    let late = Arc::new(LateCalls {
         task_id: context.task_id().into(),
         caller: context.stream().caller().into(),
-        call: call.settle(context, meter, response.as_ref()),
+        calls,
         metadata: extensions::ending_metadata(
-            &meter.usage(),
+            &usage(journal, meter),
             &meter.incurred(&journal.current_limits()),
             outcome.reason(),
         ),
     });
-    persist(context.task_id(), || services.store.end_call(late.clone())).await;
+    persist(context.task_id(), || services.store.end_calls(late.clone())).await;
     services.ledger.changes().announce();
+}
+
+/// Calls that may have been the task's make its tokens unknown.
+fn usage(journal: &Journal, meter: &Meter) -> Usage {
+    let mut usage = meter.usage();
+    usage.spend.unreported_calls += journal.state().unattributed.calls;
+    usage
 }
 
 fn over(journal: &mut Journal, outcome: &TurnOutcome, summary: RecentTask) -> EndState {

@@ -1,11 +1,11 @@
 //! One turn, from a message to an ending: a terminal state or a pause. It alternates between asking the model and
-//! running a round of tools.
+//! running a round of tools, or leaves both to a `container`.
 
 mod activity;
 mod budget;
+mod container;
 mod context;
 mod ending;
-mod history;
 mod journal;
 mod model;
 mod outcome;
@@ -31,16 +31,22 @@ use super::{
     running::Registration,
     stream::{Halt, TaskStream},
 };
-use crate::{a2a::extensions::Reason, metering::Meter, store::PushTarget};
+use crate::{
+    a2a::{SendRequest, extensions::Reason},
+    metering::Meter,
+    store::PushTarget,
+};
 
 pub(super) struct Turn {
     context: Arc<TurnContext>,
     journal: Journal,
-    meter: Meter,
+    meter: Arc<Meter>,
     models: ModelCaller,
     registration: Registration,
     /// How it ends, if that is known before it begins.
     verdict: Option<TurnOutcome>,
+    /// What a container is sent, less the message.
+    forwarded: Option<Box<SendRequest>>,
 }
 
 impl Turn {
@@ -49,9 +55,10 @@ impl Turn {
             models: ModelCaller::new(context.clone()),
             context,
             journal,
-            meter,
+            meter: Arc::new(meter),
             registration,
             verdict: None,
+            forwarded: None,
         }
     }
 
@@ -71,6 +78,9 @@ impl Turn {
 
     /// Runs to an ending, whether or not the caller stays.
     pub async fn run(mut self) {
+        if let Some(container) = self.context.services().container.clone() {
+            return Box::pin(container::run(&container, self)).await;
+        }
         let outcome = match self.converse().await {
             Ok(outcome) | Err(Abort::Ends(outcome)) => outcome,
             Err(Abort::Refused(error)) => return self.journal.tell_caller(Err(error)),
@@ -97,7 +107,8 @@ impl Turn {
             ..
         } = self;
         let late_call = models.into_late_call();
-        let is_stored = ending::end(&context, &mut journal, &meter, &outcome, late_call.as_ref()).await;
+        let number = late_call.as_ref().map(|call| call.permit().call().number);
+        let is_stored = ending::end(&context, &mut journal, &meter, &outcome, number.as_slice()).await;
         drop(registration);
         if is_stored && let Some(call) = late_call {
             Box::pin(ending::read_to_end(&context, journal, &meter, &outcome, call)).await;
@@ -144,6 +155,16 @@ impl Turn {
                 format!("the task's checkpoint cannot be read: {why:.200}"),
             )),
             (_, Some(halt)) => Some(TurnOutcome::halted(halt)),
+            // The pod that has the image is on its way.
+            (None, None)
+                if self.context.config().bundle.container.is_some()
+                    && self.context.services().container.is_none() =>
+            {
+                Some(TurnOutcome::failed(
+                    Reason::NotConfigured,
+                    "the agent's container is not running yet; try again",
+                ))
+            }
             (None, None) if self.journal.is_on_record() => {
                 start::obstacle_to_resuming(self.context.config(), self.journal.state())
             }

@@ -24,6 +24,8 @@ pub(super) enum TurnOutcome {
         request: Box<hitl::Request>,
         note: Option<String>,
     },
+    /// A container has paused the task, with words of its own.
+    Asks,
     /// It is still working, and another runtime goes on with it.
     HandedOver,
 }
@@ -127,7 +129,7 @@ impl TurnOutcome {
     pub fn reason(&self) -> Option<Reason> {
         match self {
             Self::Over { why, .. } => why.as_ref().map(|(reason, _)| *reason),
-            Self::Paused { .. } | Self::HandedOver => None,
+            Self::Paused { .. } | Self::Asks | Self::HandedOver => None,
         }
     }
 
@@ -142,6 +144,7 @@ impl TurnOutcome {
                 message.metadata[extensions::HITL]["hint"] = text.into();
                 (TaskState::InputRequired, Some(message))
             }
+            Self::Asks => (TaskState::InputRequired, None),
             Self::HandedOver => (TaskState::Working, None),
             Self::Over { outcome, why } => (
                 state_of(*outcome),

@@ -7,8 +7,7 @@ use jiff::Timestamp;
 use super::{
     Turn, activity, budget,
     context::TurnContext,
-    history::History,
-    journal::{Found, Journal},
+    journal::{Found, History, Journal},
     outcome::TurnOutcome,
     question,
     state::TurnState,
@@ -16,8 +15,8 @@ use super::{
 };
 use crate::{
     a2a::{
-        Error, ErrorKind, Message, Task, TaskState, TaskStatus, budget::Budget, extensions::Reason,
-        hitl::Response,
+        Error, ErrorKind, Message, SendRequest, Task, TaskState, TaskStatus, budget::Budget,
+        extensions::Reason, hitl::Response,
     },
     accounting::Outcome,
     conversation,
@@ -44,6 +43,8 @@ pub struct Terms {
     pub depth: u64,
     pub trace_parent: Option<String>,
     pub on_behalf_of: Option<String>,
+    /// For a container: the request, less its message.
+    pub forwarded: Option<Box<SendRequest>>,
 }
 
 pub async fn new_task(
@@ -54,11 +55,15 @@ pub async fn new_task(
     terms: Terms,
 ) -> Result<Turn, Error> {
     let new_id = || uuid::Uuid::now_v7().to_string();
-    let asked = question::from_parts(&message.parts, Some(services.config().first_model()))?;
+    // A container is given the message as it is, and keeps its own conversations.
+    let has_loop = services.container.is_none();
+    let asked = has_loop
+        .then(|| question::from_parts(&message.parts, Some(services.config().first_model())))
+        .transpose()?;
     let mut earlier = Conversation::default();
     if message.context_id.is_empty() {
         message.context_id = new_id();
-    } else {
+    } else if has_loop {
         earlier = services
             .store
             .conversation(
@@ -84,7 +89,7 @@ pub async fn new_task(
     let mut draft = Draft::register(
         services,
         stored.clone(),
-        History::new(earlier.messages, vec![asked]),
+        History::new(earlier.messages, Vec::from_iter(asked)),
     )?;
     draft.state = TurnState {
         depth: terms.depth,
@@ -95,7 +100,10 @@ pub async fn new_task(
     draft.state.degraded.trimmed_history = earlier.is_cut;
     draft.acquisition = Some(Acquisition::New(stored, request_key));
     draft.admit(terms.budget)?;
-    Ok(draft.into_turn(terms.trace_parent.as_deref()))
+    Ok(Turn {
+        forwarded: terms.forwarded,
+        ..draft.into_turn(terms.trace_parent.as_deref())
+    })
 }
 
 /// A turn that goes on from a pause with `reply`. On an error the task stays paused.
@@ -116,12 +124,18 @@ pub async fn reply(
     if draft.found.damage.is_some() {
         return Ok(draft.into_turn(None));
     }
-    let request = draft
-        .state
-        .round
-        .request()
-        .ok_or_else(|| ErrorKind::Internal.because("the task has no open request"))?;
-    let response = request.reply_in(&reply)?;
+    let response = match (
+        draft.state.round.request(),
+        &draft.state.image_task,
+        &services.container,
+    ) {
+        (Some(request), _, None) => Some(request.reply_in(&reply)?),
+        (_, Some(_), Some(_)) => None,
+        _ => {
+            let why = "the task was paused before the Agent gained or lost its container; cancel it";
+            return Err(ErrorKind::UnsupportedOperation.because(why));
+        }
+    };
     if let Some(TurnOutcome::Over {
         why: Some((_, why)), ..
     }) = obstacle(&draft.config, &draft.state)
@@ -129,6 +143,12 @@ pub async fn reply(
         return Err(ErrorKind::UnsupportedOperation.because(format!("the task stays paused: {why}")));
     }
     draft.admit(terms.budget)?;
+    let Some(response) = response else {
+        return Ok(Turn {
+            forwarded: terms.forwarded,
+            ..draft.into_turn(terms.trace_parent.as_deref())
+        });
+    };
     let by = match terms.on_behalf_of {
         Some(origin) => format!("{} for {origin}", caller.name()),
         None => caller.name().into(),
@@ -331,19 +351,14 @@ impl Draft {
             return Err(ErrorKind::Unavailable.because(why));
         }
         let bundle = &self.config.bundle;
-        if bundle.budget.has_period_cap()
-            && bundle
-                .carryover
-                .as_ref()
-                .is_some_and(|it| *it.store_id != *self.services.store.id())
-        {
-            let why = "the agent's store is new, and the controller has not yet told it what this day and month have spent";
-            return Err(ErrorKind::Unavailable.because(why));
-        }
+        self.config
+            .check_carryover(&self.services.store.id())
+            .map_err(|why| ErrorKind::Unavailable.because(why))?;
         let Some(budget) = budget else { return Ok(()) };
         budget::check_callers(&budget, &self.config)?;
         let limits = Limits {
             delegated: self.state.children(),
+            unattributed: self.state.unattributed,
             ..Limits::of(bundle, self.config.first_model().pricing.as_ref())
         };
         self.state.allowance = budget.cap.after(self.meter.incurred(&limits).charged);

@@ -8,8 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::round::ToolRound;
 use crate::{
-    a2a::extensions::{Degraded, DelegationSummary},
+    a2a::{
+        Message,
+        extensions::{Degraded, DelegationSummary},
+    },
     accounting::{Cap, Incurred},
+    metering::Unattributed,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,9 +43,24 @@ pub(super) struct TurnState {
     /// What its children became, by their calls' ids.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub delegations: BTreeMap<String, DelegationSummary>,
+    /// What a container calls the task, while that is paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_task: Option<ImageTask>,
+    #[serde(skip_serializing_if = "Unattributed::is_empty")]
+    pub unattributed: Unattributed,
+    /// The status message with which a container paused or completed the task.
+    #[serde(skip)]
+    pub last_words: Option<Message>,
     /// The HTTP status with which the provider refused the last call.
     #[serde(skip)]
     pub provider_status: Option<u16>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ImageTask {
+    pub id: String,
+    pub context_id: String,
 }
 
 impl TurnState {

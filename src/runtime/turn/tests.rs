@@ -86,7 +86,8 @@ impl Agent {
             None,
         );
         let dir = TempDir::new().unwrap();
-        let runtime = Runtime::start(Store::sqlite(dir.path(), WhenLocked::Fail).unwrap(), config).await;
+        let runtime =
+            Runtime::start(Store::sqlite(dir.path(), WhenLocked::Fail).unwrap(), config, None).await;
         Self {
             runtime,
             requests,

@@ -1,8 +1,6 @@
 //! A turn's spans, in OpenTelemetry's GenAI conventions.
 
-use std::time::SystemTime;
-
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use opentelemetry::{
     Context, KeyValue,
@@ -17,7 +15,6 @@ use crate::{
     a2a::{Task, TaskState},
     accounting::{Call, Outcome, Spend},
     api::{ModelConfigSpec, Provider},
-    model::Response,
     runtime::config::Config,
     telemetry::traces::{self, Exporter},
 };
@@ -89,23 +86,30 @@ impl TurnTrace {
         self.own.trace_parent()
     }
 
+    /// Whether the turn is exported, or nothing says that it is not.
+    pub fn is_sampled(&self) -> bool {
+        !self.own.0.has_active_span() || self.own.0.span().span_context().is_sampled()
+    }
+
+    /// To the trace that a container is given.
+    pub fn link(&self, trace_parent: &str) {
+        let span = self.own.0.span();
+        if span.is_recording() {
+            span.add_link(
+                traces::read_trace_parent(trace_parent)
+                    .span()
+                    .span_context()
+                    .clone(),
+                Vec::new(),
+            );
+        }
+    }
+
     pub fn begin_tool(&self, name: &str) -> Span {
         self.child("execute_tool", name, |span| span)
     }
 
-    /// `response` is `None` if the turn was stopped first.
-    pub fn add_call(
-        &self,
-        model: &ModelConfigSpec,
-        call: &Call,
-        max_tokens: u64,
-        response: Option<&Response>,
-    ) {
-        let error = match response {
-            Some(Ok(_)) => None,
-            Some(Err(failure)) => Some(format!("{:?}", failure.kind)),
-            None => Some("Stopped".into()),
-        };
+    pub fn add_call(&self, model: &ModelConfigSpec, call: &Call, max_tokens: u64, error: Option<String>) {
         let span = self.child("chat", &model.model, |span| {
             span.with_kind(SpanKind::Client)
                 .with_start_time(SystemTime::try_from(call.opened_at).unwrap_or(SystemTime::UNIX_EPOCH))

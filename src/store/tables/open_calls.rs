@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     accounting::{Call, Charge, Outcome, RecentTask, Reservation, ReservationRequest, Shortfall},
+    bundle::UNATTRIBUTED,
     store::{
         LoneCall, Result,
         engine::{
@@ -67,7 +68,10 @@ pub async fn close(tx: &Transaction<'_>, caller: &str, call: &Call, summary: &Re
 
 fn book(tx: &Transaction, caller: &str, call: &Call, summary: RecentTask) {
     tx.postings().settle(call);
-    tx.postings().end_task(summary);
+    // A shared model counts each call as a task. An agent has tasks of its own.
+    if caller != UNATTRIBUTED {
+        tx.postings().end_task(summary);
+    }
     ledger::book(tx, caller, std::slice::from_ref(call));
 }
 

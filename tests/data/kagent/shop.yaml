@@ -29,7 +29,11 @@ spec:
 apiVersion: kagent.dev/v1alpha1
 kind: MCPServer
 metadata: {name: mail, namespace: shop}
-spec: {deployment: {port: 3100}}
+spec:
+  transportType: stdio
+  stdioTransport: {}
+  timeout: 30s
+  deployment: {port: 3100, cmd: uvx, args: [mail-server], env: {LEVEL: info}, secretRefs: [{name: mail}]}
 ---
 apiVersion: v1
 kind: Service
@@ -39,7 +43,15 @@ spec: {ports: [{name: metrics, port: 9000}, {name: mcp, port: 80, appProtocol: m
 apiVersion: kagent.dev/v1alpha2
 kind: Agent
 metadata: {name: legacy, namespace: shop}
-spec: {type: BYO, description: Knows the old orders., byo: {deployment: {image: legacy}}}
+spec:
+  type: BYO
+  description: Knows the old orders.
+  byo:
+    deployment:
+      image: legacy
+      env:
+        - {name: OPENAI_API_KEY, valueFrom: {secretKeyRef: {name: keys, key: openai}}}
+        - {name: REGION, value: eu}
 ---
 apiVersion: kagent.dev/v1alpha2
 kind: Agent

@@ -43,8 +43,17 @@ async fn the_api_server_refuses_what_compile_refuses_and_takes_every_example() {
     );
 
     // This cluster has no Gateway API, so the route is left out.
-    let examples = ["", "/app", "/hosted", "/laptop", "/team", "/gateway/agent.yaml"]
-        .map(|path| format!("-f examples{path}"));
+    let examples = [
+        "",
+        "/app",
+        "/hosted",
+        "/laptop",
+        "/team",
+        "/own-agent",
+        "/own-tools",
+        "/gateway/agent.yaml",
+    ]
+    .map(|path| format!("-f examples{path}"));
     namespace
         .kubectl(&format!(
             "apply --dry-run=server --warnings-as-errors {}",

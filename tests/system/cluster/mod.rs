@@ -4,6 +4,7 @@ mod bill;
 mod books;
 mod budgets;
 mod conditions;
+mod containers;
 mod departments;
 mod fleet;
 mod gitops;

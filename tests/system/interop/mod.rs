@@ -1,5 +1,6 @@
 //! Other people's software, as it is released. `make interop` runs these on a network that has only loopback.
 
+mod containers;
 mod finance;
 mod frameworks;
 mod gateways;

@@ -58,9 +58,10 @@ pub fn condition<'a>(agent: &'a Value, kind: &str) -> &'a Value {
         .unwrap_or(&Value::Null)
 }
 
-fn container_id(pod: &Value) -> Option<&str> {
+/// The containers are in the order of their names, so Cardinal's is the first.
+fn container_id(pod: &Value, position: usize) -> Option<&str> {
     Some(
-        pod["status"]["containerStatuses"][0]["containerID"]
+        pod["status"]["containerStatuses"][position]["containerID"]
             .as_str()?
             .trim_start_matches("containerd://"),
     )
@@ -68,7 +69,11 @@ fn container_id(pod: &Value) -> Option<&str> {
 
 /// Returns whether the pod's container was there to be signalled.
 pub async fn kill_container(pod: &Value, signal: &str) -> bool {
-    let id = container_id(pod).unwrap_or("none");
+    kill_nth_container(pod, 0, signal).await
+}
+
+pub async fn kill_nth_container(pod: &Value, position: usize, signal: &str) -> bool {
+    let id = container_id(pod, position).unwrap_or("none");
     execute(
         "ctr",
         &["-n", "k8s.io", "tasks", "kill", "--signal", signal, id],
@@ -81,7 +86,7 @@ pub async fn kill_container(pod: &Value, signal: &str) -> bool {
 
 pub async fn process_id(pod: &Value) -> Option<u32> {
     let (id, tasks) = (
-        container_id(pod)?,
+        container_id(pod, 0)?,
         stdout(&execute("ctr", &["-n", "k8s.io", "tasks", "list"], "").await),
     );
     tasks

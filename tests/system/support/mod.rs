@@ -4,6 +4,7 @@ pub mod clock;
 pub mod cluster;
 mod dialects;
 pub mod documents;
+pub mod image;
 pub mod issuer;
 pub mod listings;
 pub mod mcp;
@@ -13,6 +14,7 @@ pub mod provider;
 pub mod proxy;
 pub mod shared_model;
 mod strict;
+pub mod tool_pods;
 pub mod trees;
 
 use std::{

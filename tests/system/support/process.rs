@@ -172,7 +172,16 @@ pub struct Laptop {
     pub dir: TempDir,
 }
 
-pub const RUN: [&str; 7] = ["run", "-f", "agent.json", "--port", "0", "--data", "data"];
+pub const RUN: [&str; 8] = [
+    "run",
+    "--exec",
+    "-f",
+    "agent.json",
+    "--port",
+    "0",
+    "--data",
+    "data",
+];
 
 impl Laptop {
     pub async fn start(api: Api, model: Value) -> Self {
@@ -306,12 +315,11 @@ impl Pod {
             .iter()
             .find(|child| child["kind"] == "Deployment")
             .unwrap();
-        self.mount(
-            "store-flag",
-            deployment["spec"]["template"]["spec"]["containers"][0]["args"][2]
-                .as_str()
-                .unwrap_or(""),
-        );
+        let args = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+            .as_array()
+            .unwrap();
+        let flags: Vec<_> = args[2..].iter().map(|flag| flag.as_str().unwrap()).collect();
+        self.mount("flags", &flags.join("\n"));
     }
 
     /// Replaces a file in one step, as the kubelet does.
@@ -323,6 +331,10 @@ impl Pod {
     }
 
     pub fn spawn(&self, drain_seconds: &str) -> Process {
+        self.spawn_with(drain_seconds, &[])
+    }
+
+    pub fn spawn_with(&self, drain_seconds: &str, more: &[&str]) -> Process {
         let folders = [
             "--bundle",
             "bundle",
@@ -334,15 +346,16 @@ impl Pod {
             ".",
         ];
         let network = ["--listen", "127.0.0.1:0", "--api-server", &self.issuer.url];
-        let store = fs::read_to_string(self.dir.path().join("store-flag")).unwrap();
-        let store: Vec<_> = store.lines().collect();
+        let flags = fs::read_to_string(self.dir.path().join("flags")).unwrap();
+        let flags: Vec<_> = flags.lines().collect();
         Process::spawn(
             self.dir.path(),
             &[
                 &["serve", "--drain-seconds", drain_seconds][..],
                 &folders,
                 &network,
-                &store,
+                &flags,
+                more,
             ]
             .concat(),
         )

@@ -66,9 +66,14 @@ impl RunningCall {
     pub fn settle(self, context: &TurnContext, meter: &Meter, response: Option<&Response>) -> Call {
         let max_tokens = self.permit.max_tokens();
         let call = meter.settle(self.permit, self.attempt.into_inner().bill());
+        let error = match response {
+            Some(Ok(_)) => None,
+            Some(Err(failure)) => Some(format!("{:?}", failure.kind)),
+            None => Some("Stopped".into()),
+        };
         context
             .trace()
-            .add_call(&self.model.spec, &call, max_tokens, response);
+            .add_call(&self.model.spec, &call, max_tokens, error);
         call
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     conversation::{self, Fitted, InputBound, Message},
     model::{self, Dialect, Model, Origin, Prefix, Request, Search},
-    runtime::{config::Config, turn::history::History},
+    runtime::{config::Config, turn::journal::History},
     tools::ToolSet,
 };
 

@@ -13,14 +13,13 @@ use crate::{
         extensions,
         hitl::{self, Request},
     },
-    bundle::fingerprint,
+    bundle::{derived_uuid, fingerprint},
     conversation::{self, ToolCall},
     runtime::{
         stream::{ANSWER_ARTIFACT, RESULT_ARTIFACT},
         turn::{
             context::TurnContext,
-            history::History,
-            journal::Journal,
+            journal::{History, Journal},
             round::{ChildTask, Stage, ToolStep},
             state::TurnState,
         },
@@ -289,10 +288,7 @@ fn conversation_with(context: &TurnContext, history: &History, agent: &Agent) ->
     if let Some(id) = [&without_caller, &hash].into_iter().find(is_in_use) {
         return id.clone();
     }
-    // LangGraph takes only a UUID.
-    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, json!(seed).to_string().as_bytes());
-    let bytes = digest.as_ref().first_chunk().expect("a digest has 32 bytes");
-    uuid::Builder::from_random_bytes(*bytes).into_uuid().to_string()
+    derived_uuid(json!(seed).to_string().as_bytes())
 }
 
 /// Text as it is, data as JSON, a file of text by its content, and other files by name. Thinking is left out.

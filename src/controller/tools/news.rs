@@ -1,0 +1,46 @@
+//! Has an Agent's ToolServers reconciled when what they are judged by changes, and not for each report.
+
+use std::sync::Arc;
+
+use crate::{
+    api::Agent,
+    bundle::Discovery,
+    controller::{
+        key::{Key, Trigger},
+        workload::observation::Observation,
+    },
+};
+
+#[derive(Default, PartialEq)]
+pub(in crate::controller) struct ToolNews {
+    servers: Vec<Key>,
+    account: String,
+    is_running: bool,
+    discoveries: Vec<Arc<Discovery>>,
+}
+
+impl ToolNews {
+    pub fn announce(&mut self, agent: &Agent, observed: &Observation, trigger: &Trigger) {
+        let key = |name: &str| {
+            Key {
+                namespace: agent.namespace_name().into(),
+                name: name.into(),
+            }
+            .into_tools_stand_in()
+        };
+        let new = Self {
+            servers: agent.tool_servers().map(key).collect(),
+            account: agent.service_account_name(),
+            is_running: observed.staying_pods().any(|pod| pod.is_running),
+            discoveries: observed.discoveries().cloned().collect(),
+        };
+        if *self != new {
+            std::mem::replace(self, new).revisit(trigger);
+            self.revisit(trigger);
+        }
+    }
+
+    pub fn revisit(&self, trigger: &Trigger) {
+        self.servers.iter().for_each(|server| trigger.agent(server));
+    }
+}

@@ -1,0 +1,5 @@
+//! Teams' own images, with no cluster.
+
+mod agents;
+mod manifests;
+mod tools;
