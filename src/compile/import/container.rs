@@ -67,8 +67,8 @@ pub(super) fn of_agent(source: &mut Source) -> (Value, Option<String>) {
         }
     }
     // What is left of the list must not be read as the pod's.
-source.take(&format!("{OF_AGENT}.env"));
-let mut container = common(source, OF_AGENT);
+    source.take(&format!("{OF_AGENT}.env"));
+    let mut container = common(source, OF_AGENT);
     container["env"] = variables.into();
     container["envFrom"] = source.take(&format!("{OF_AGENT}.envFrom"));
     (container, key)

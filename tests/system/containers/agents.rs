@@ -309,18 +309,28 @@ async fn as_a_child_it_keeps_to_its_parents_budget_and_is_in_its_total() {
     parent
         .provider
         .script([Reply::calls(&[("child", json!({"request": "call call say"}))])]);
-    assert_eq!(tokens(&parent.send("Hi").await), 440);
+    let incurred = |task: &Value| {
+        ["input", "output"]
+            .map(|side| {
+                task["metadata"][BUDGET]["incurred"]["tokens"][side]
+                    .as_u64()
+                    .unwrap()
+            })
+            .iter()
+            .sum::<u64>()
+    };
+    assert_eq!(incurred(&parent.send("Hi").await), 440);
 
     parent
         .provider
         .script([Reply::calls(&[("child", json!({"request": "call ".repeat(60)}))])]);
     let task = parent.send_with(limited("Hi", 3000)).await;
     assert!(
-        child.image.with(|books| books.statuses.contains(&402)) && tokens(&task) <= 3000,
+        child.image.with(|books| books.statuses.contains(&402)) && incurred(&task) <= 3000,
         "{task}"
     );
     assert_eq!(
-        440 + tokens(&task),
+        440 + incurred(&task),
         parent.provider.billed_tokens() + child.provider.billed_tokens()
     );
 

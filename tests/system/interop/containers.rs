@@ -37,7 +37,7 @@ fn respond(api: Api, bill: &Bill, body: &str) -> Reply {
     let mut bill = bill.lock().unwrap();
     let (calls, tokens) = bill.entry(task).or_default();
     assert!(
-        *calls == 0 || body.contains(&format!("FOUND {task}-{calls}")),
+        *calls == 0 || task == ENDLESS || body.contains(&format!("FOUND {task}-{calls}")),
         "the tool did not run: {body}"
     );
     *calls += 1;
@@ -54,7 +54,13 @@ fn respond(api: Api, bill: &Bill, body: &str) -> Reply {
         let (step, stop) = arguments.map_or((text(&words), "stop"), |arguments| {
             (call(0, "lookup", arguments), "tool_calls")
         });
-        return Reply::of([step, Step::Stop(stop), Step::Close]).billing(billed.0, billed.1);
+        let block_end =
+            (api == Api::Bedrock).then(|| Step::Event(json!({"contentBlockStop": {"contentBlockIndex": 0}})));
+        let steps = [step]
+            .into_iter()
+            .chain(block_end)
+            .chain([Step::Stop(stop), Step::Close]);
+        return Reply::of(Vec::from_iter(steps)).billing(billed.0, billed.1);
     }
     Reply::Document(
         document(api, &format!("call_{task}_{calls}"), arguments, &words, billed),

@@ -152,9 +152,19 @@ impl Process {
         super::eventually("it to exit", async || self.child.try_wait().unwrap()).await;
     }
 
+    /// Also the processes that it started.
     pub fn kill(&mut self) {
+        let is_running = self.child.try_wait().unwrap().is_none();
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.child.id()))
+            .ok()
+            .filter(|ids| is_running && !ids.is_empty());
         let _ = self.child.kill();
         self.child.wait().unwrap();
+        if let Some(ids) = children {
+            let _ = Command::new("sh")
+                .args(["-c", &format!("kill -KILL {ids}")])
+                .output();
+        }
     }
 }
 
