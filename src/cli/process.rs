@@ -65,22 +65,23 @@ impl Logging {
 }
 
 /// SIGTERM and Ctrl-C.
-pub struct StopSignals([Signal; 2]);
+pub struct StopSignals(Vec<Signal>);
 
 impl StopSignals {
     pub fn listen() -> std::io::Result<Self> {
-        Ok(Self([
+        Ok(Self(vec![
             signal(SignalKind::terminate())?,
             signal(SignalKind::interrupt())?,
         ]))
     }
 
+    /// For a process whose children would outlast its terminal.
+    pub fn add_hangup(&mut self) -> std::io::Result<()> {
+        signal(SignalKind::hangup()).map(|hangup| self.0.push(hangup))
+    }
+
     pub async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
 }
 

@@ -55,7 +55,10 @@ pub fn bundle(
     let priced = |model| with_charts_prices(model, installation, &team_budgets);
     let model = resolver
         .model(&agent.spec.model_config, "spec.modelConfig".into())
-        .or_else(|| Some(last?.model.clone()))
+        .or_else(|| {
+            Some(last?.model.clone())
+                .filter(|model| agent.spec.container.is_none() || !model.uses_workload_identity())
+        })
         .map(priced);
     let fallbacks = agent.spec.fallback_model_configs.iter().enumerate();
     let fallback_models: Vec<_> = fallbacks

@@ -82,6 +82,7 @@ impl AgentDefaults {
         }
         let mut spec = json!(agent.spec);
         let keeps_store = has_claim || STORES.iter().any(|store| spec["storage"].get(store).is_some());
+        let has_teams_image = agent.spec.container.is_some() || agent.hosted_tools().is_some();
         for section in SECTIONS {
             for (field, value) in self
                 .0
@@ -95,6 +96,8 @@ impl AgentDefaults {
                     .skip(1)
                     .fold(&mut spec, |node, name| &mut node[name]);
                 match place.get_mut(field) {
+                    // They may give a cloud role that is meant for the model.
+                    _ if has_teams_image && field.starts_with("serviceAccount") => {}
                     Some(own) if section == "/deployment" => merge(field, own, value),
                     None if !(keeps_store && STORES.contains(&&**field)) => place[field] = value.clone(),
                     _ => {}

@@ -22,7 +22,7 @@ use std::collections::BTreeMap;
 pub use bundle::{Compiled, bundle, keep_standby};
 pub use card::card_at;
 pub use container::{
-    PYTHON_HOOK, PYTHON_HOOK_FILE, agent_variables, hosted_tools, listening_variables, tool_server_faults,
+    PYTHON_HOOK, PYTHON_HOOK_FILE, agent_variables, hosted_tools, tool_server_faults, tool_variables,
     tools_stand_in,
 };
 pub use defaults::AgentDefaults;
@@ -51,7 +51,8 @@ use crate::{
 pub const AGENT_LABEL: &str = "cardinal.dev/agent";
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 pub const MANAGER: &str = "cardinal";
-const CLAIM_PREFIX: &str = "cardinal-";
+/// Before the name of an Agent's claim, and of its ConfigMap.
+const OWN_PREFIX: &str = "cardinal-";
 
 /// What an installation of the chart decides for all of its agents.
 #[derive(Clone, Debug, Default)]

@@ -1,6 +1,5 @@
 //! Leader election on a Lease. Even one replica overlaps with its successor during a rollout.
 
-use crate::api::kubernetes_time;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -10,6 +9,8 @@ use k8s_openapi::{
 };
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use tokio::time::{sleep, timeout, timeout_at};
+
+use crate::api::kubernetes_time;
 
 const LEASE_NAME: &str = "cardinal-controller";
 const LEASE_DURATION: Duration = Duration::from_secs(12);

@@ -33,6 +33,26 @@ pub fn backoff(failures_before: u32, first: Duration, longest: Duration) -> Dura
     full.mul_f64(1.0 - fastrand::f64() / 4.0)
 }
 
+/// Paces the restarts of a process.
+#[derive(Default)]
+pub struct Restarts {
+    quick_ends: u32,
+}
+
+impl Restarts {
+    /// One that has run for this long is started again almost at once.
+    const STEADY: Duration = Duration::from_secs(10);
+
+    pub fn pause_after(&mut self, ran_for: Duration) -> Duration {
+        self.quick_ends = if ran_for > Self::STEADY {
+            0
+        } else {
+            self.quick_ends + 1
+        };
+        backoff(self.quick_ends, Duration::from_millis(100), Self::STEADY)
+    }
+}
+
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }

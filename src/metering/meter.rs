@@ -27,6 +27,8 @@ use crate::{
 
 /// Long enough for another controller to take over.
 const GRANT_WAIT: Duration = Duration::from_secs(20);
+/// Between the tries of a call that waits for others of its own task.
+const OWN_CALLS_INTERVAL: Duration = Duration::from_millis(200);
 /// The end of a period, or of the wait for a grant, is not announced.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// Another replica's grant or settled call is not announced either.
@@ -156,6 +158,16 @@ impl Meter {
                     remedy: Some(Remedy::Wait(demand)),
                     ..
                 }) => demand,
+                Err(Shortfall {
+                    remedy: Some(Remedy::WaitForTask),
+                    ..
+                }) => {
+                    place = None;
+                    tokio::select! {
+                        error = journal.interruption() => return Err(error),
+                        () = tokio::time::sleep(OWN_CALLS_INTERVAL) => continue,
+                    }
+                }
                 Err(shortfall) => return Ok(Decision::Refused(shortfall)),
             };
             if demand != Charge::default() && !must_yield {

@@ -172,7 +172,18 @@ impl Toolbox {
             generation: spec.generation,
             ..server.listing(by_name.len())
         };
-        by_name.values().map(listing).collect()
+        // These could not be started.
+        let lacking = self
+            .guards
+            .iter()
+            .filter(|spec| !by_name.contains_key(&spec.name))
+            .map(|spec| ToolListing {
+                name: spec.name.clone(),
+                generation: spec.generation,
+                problem: self.secret_problem.clone(),
+                ..ToolListing::default()
+            });
+        by_name.values().map(listing).chain(lacking).collect()
     }
 
     /// The tools to tell the model of. A server that has only just been added is waited for briefly.

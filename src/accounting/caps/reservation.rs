@@ -24,6 +24,8 @@ pub struct Shortfall {
 pub enum Remedy {
     /// For running calls to settle, or for a Budget to grant this much more.
     Wait(Charge),
+    /// The task's own running calls hold what it needs, which concerns no other task.
+    WaitForTask,
     /// Ask the provider how large the input is.
     Count,
 }
@@ -147,6 +149,9 @@ impl ReservationRequest {
         let reserved = Charge::at_most(self.input_tokens, max_tokens, self.pricing.as_ref());
         let is_short =
             |headrooms: &[Headroom]| headrooms.iter().any(|headroom| !headroom.left().covers(reserved));
+        if is_short(&self.task_headrooms) {
+            return Err(Shortfall::until(Remedy::WaitForTask));
+        }
         if is_short(&own_rooms) {
             return Err(Shortfall::until(Remedy::Wait(Charge::default())));
         }

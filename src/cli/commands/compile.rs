@@ -1,3 +1,5 @@
+use kube::ResourceExt;
+
 use crate::{
     cli::{
         files::{Files, bundles},
@@ -27,26 +29,19 @@ pub fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
         ..args.installation.into()
     };
     let manifests = args.files.read(cluster, &installation)?;
-    let compiled = manifests
-        .agents
-        .iter()
-        .zip(bundles(&manifests, &installation, false)?);
+    let bundles = bundles(&manifests, &installation, false)?;
+    let compiled = manifests.agents.iter().zip(&bundles);
     let owned_objects = compiled.flat_map(|(agent, bundle)| {
-        compile::owned_objects(agent, &bundle, &installation, &Default::default())
+        compile::owned_objects(agent, bundle, &installation, &Default::default())
     });
     let of_tool_servers = manifests.hosted_tools().flat_map(|(server, spec)| {
-        let neighbours = manifests
-            .agents
-            .iter()
-            .filter(|agent| agent.metadata.namespace == server.metadata.namespace);
-        let bundle = compile::hosted_tools(server, neighbours, &installation);
-        compile::tool_server_objects(
-            &compile::tools_stand_in(server, &installation),
-            spec,
-            &bundle,
-            &installation,
-            &Default::default(),
-        )
+        let stand_in = compile::tools_stand_in(server, &installation);
+        let users = bundles.iter().filter(|bundle| {
+            bundle.namespace == stand_in.namespace_name()
+                && bundle.servers.iter().any(|used| used.name == server.name_any())
+        });
+        let bundle = compile::hosted_tools(server, users.map(|user| user.admin.clone()), &installation);
+        compile::tool_server_objects(&stand_in, spec, &bundle, &installation, &Default::default())
     });
     output::objects(
         &owned_objects

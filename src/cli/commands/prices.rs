@@ -29,7 +29,7 @@ pub struct Args {
     /// Whose prices, as the table names the provider
     #[arg(long)]
     provider: Option<String>,
-    /// The prices of this day, where the table has others; by default today's
+    /// The prices of this day, where genai-prices' table has others; by default today's
     #[arg(long, value_name = "DAY")]
     on: Option<Date>,
     #[arg(short, long, value_enum, default_value = "pricing")]

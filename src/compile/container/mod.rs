@@ -4,12 +4,12 @@ mod screening;
 mod variables;
 
 pub(super) use screening::screen;
-pub use variables::{PYTHON_HOOK, PYTHON_HOOK_FILE, agent_variables, listening_variables};
+pub use variables::{PYTHON_HOOK, PYTHON_HOOK_FILE, agent_variables, tool_variables};
 
 use super::{Broken, Installation, Mending, workload};
 use crate::{
     api::{Agent, ModelConfigSpec, ReadyReason, SecretKeyRef, ToolServer, Workload},
-    bundle::{HostedTools, service_account_subject},
+    bundle::HostedTools,
 };
 
 /// The model's key and the ledger's address. Certificate authorities are no secret.
@@ -40,24 +40,18 @@ pub fn tools_stand_in(server: &ToolServer, installation: &Installation) -> Agent
 }
 
 /// `agents` are those of its namespace.
-pub fn hosted_tools<'a>(
+/// `callers` are token subjects.
+pub fn hosted_tools(
     server: &ToolServer,
-    agents: impl IntoIterator<Item = &'a Agent>,
+    callers: impl IntoIterator<Item = String>,
     installation: &Installation,
 ) -> HostedTools {
-    let name = server.metadata.name.clone().unwrap_or_default();
-    let users = agents
-        .into_iter()
-        .filter(|agent| agent.tool_servers().any(|used| used == name));
     HostedTools {
         namespace: server.metadata.namespace.clone().unwrap_or_default(),
-        callers: users
-            .map(|agent| installation.agent_defaults.apply(agent, false))
-            .map(|agent| service_account_subject(agent.namespace_name(), &agent.service_account_name()))
-            .collect(),
+        name: server.metadata.name.clone().unwrap_or_default(),
+        callers: callers.into_iter().collect(),
         controller: installation.controller_subject(),
         headers: server.spec.headers.clone(),
-        name,
     }
 }
 

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::EnvVar;
 use crate::{
     api::{Container, ContainerVolume, SecretKeyRef},
     bundle::{FRONT_PORT, MODEL_PROXY_PORT},
-    compile::{CLAIM_PREFIX, workload::resource_faults},
+    compile::{OWN_PREFIX, workload::resource_faults},
 };
 
 pub struct Screened {
@@ -18,6 +18,13 @@ pub struct Screened {
 pub fn screen(given: &Container, guarded: &[&SecretKeyRef]) -> Screened {
     let mut container = given.clone();
     let mut faults = Vec::new();
+    let bundle = |name: &str| {
+        name.starts_with(OWN_PREFIX).then(|| {
+            format!(
+                "ConfigMaps named {OWN_PREFIX}… hold agents' settings, such as a model's headers; use another"
+            )
+        })
+    };
     // With no key, the whole Secret is meant.
     let leak = |secret: &str, key: Option<&str>| {
         let found = guarded
@@ -29,12 +36,22 @@ pub fn screen(given: &Container, guarded: &[&SecretKeyRef]) -> Screened {
         ))
     };
     refuse(&mut container.env, "env", &mut faults, |variable: &EnvVar| {
-        let reference = variable.value_from.as_ref()?.secret_key_ref.as_ref()?;
+        let source = variable.value_from.as_ref()?;
+        if let Some(reference) = &source.config_map_key_ref {
+            return bundle(&reference.name);
+        }
+        let reference = source.secret_key_ref.as_ref()?;
         leak(&reference.name, Some(&reference.key))
     });
-    refuse(&mut container.env_from, "envFrom", &mut faults, |source| {
-        leak(&source.secret_ref.as_ref()?.name, None)
-    });
+    refuse(
+        &mut container.env_from,
+        "envFrom",
+        &mut faults,
+        |source| match &source.config_map_ref {
+            Some(reference) => bundle(&reference.name),
+            None => leak(&source.secret_ref.as_ref()?.name, None),
+        },
+    );
     refuse(
         &mut container.volumes,
         "volumes",
@@ -43,8 +60,11 @@ pub fn screen(given: &Container, guarded: &[&SecretKeyRef]) -> Screened {
             if let Some(claim) = &volume.persistent_volume_claim {
                 return claim
                     .claim_name
-                    .starts_with(CLAIM_PREFIX)
-                    .then(|| format!("claims named {CLAIM_PREFIX}… hold agents' ledgers; use another"));
+                    .starts_with(OWN_PREFIX)
+                    .then(|| format!("claims named {OWN_PREFIX}… hold agents' ledgers; use another"));
+            }
+            if let Some(source) = &volume.config_map {
+                return bundle(&source.name);
             }
             let source = volume.secret.as_ref()?;
             let secret = source.secret_name.as_deref()?;
@@ -105,7 +125,7 @@ fn nothing_that_names_the_key_or_a_ledger_is_left() {
     let given = json!({
         "image": "a",
         "env": [from_secret("model"), from_secret("search")],
-        "envFrom": [{"secretRef": {"name": "other"}}, {"secretRef": {"name": "keys"}}],
+        "envFrom": [{"secretRef": {"name": "other"}}, {"secretRef": {"name": "keys"}}, {"configMapRef": {"name": "cardinal-a"}}],
         "volumes": [
             {"name": "whole", "secret": {"secretName": "keys", "items": []}},
             {"name": "model", "secret": only("model")},
@@ -122,6 +142,7 @@ fn nothing_that_names_the_key_or_a_ledger_is_left() {
         [
             "env[0]",
             "envFrom[1]",
+            "envFrom[2]",
             "volumes[0]",
             "volumes[1]",
             "volumes[3]",

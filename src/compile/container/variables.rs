@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::EnvVar;
 
-use crate::api::{AgentContainer, Container, ModelConfigSpec, Provider};
+use crate::api::{AgentContainer, Container, McpTransport, ModelConfigSpec, Provider};
 
 pub const PYTHON_HOOK: &str = include_str!("sitecustomize.py");
 pub const PYTHON_HOOK_FILE: &str = "sitecustomize.py";
@@ -34,8 +34,16 @@ pub fn agent_variables(
     variables
 }
 
+/// To a stdio server, `HOST` and `PORT` may be those of its database.
+pub fn tool_variables(container: &Container, transport: McpTransport) -> Vec<EnvVar> {
+    match transport {
+        McpTransport::Http => listening_variables(container),
+        McpTransport::Stdio => latest_of_each(container.env.iter().cloned()),
+    }
+}
+
 /// Where a server is to listen, and then the container's own variables.
-pub fn listening_variables(container: &Container) -> Vec<EnvVar> {
+fn listening_variables(container: &Container) -> Vec<EnvVar> {
     let ours = [
         plain("PORT", &container.port().to_string()),
         plain("HOST", "127.0.0.1"),

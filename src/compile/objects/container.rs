@@ -20,7 +20,7 @@ use crate::{
     compile::{
         PYTHON_HOOK_FILE, agent_variables,
         container::{guarded_secrets, screen},
-        listening_variables, unless_empty,
+        tool_variables, unless_empty,
     },
 };
 
@@ -67,7 +67,7 @@ pub(super) fn add_agent(pod: &mut PodSpec, agent: &Agent, spec: &AgentContainer,
 
 pub(super) fn add_tools(pod: &mut PodSpec, spec: &ToolContainer) {
     let screened = screen(&spec.container, &[]).container;
-    let mut container = image(pod, &screened, listening_variables(&screened));
+    let mut container = image(pod, &screened, tool_variables(&screened, spec.transport));
     if spec.transport == McpTransport::Stdio {
         // Standard input cannot cross containers, so a program of ours goes in beside the server.
         let (_, mount) = stdio_volume();

@@ -30,7 +30,7 @@ pub(super) use resources::memory_limit;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{AGENT_LABEL, CLAIM_PREFIX, Installation, MANAGED_BY_LABEL, MANAGER, unless_empty};
+use super::{AGENT_LABEL, Installation, MANAGED_BY_LABEL, MANAGER, OWN_PREFIX, unless_empty};
 use crate::{
     api::{Agent, Container, Duration, ShortString, ToolContainer, Workload},
     bundle::{Bundle, HostedTools, PORT, fingerprint, paths},
@@ -90,11 +90,11 @@ pub struct OwnedObject {
 }
 
 pub fn claim_name(agent: &Agent) -> String {
-    format!("{CLAIM_PREFIX}{}", agent.name_any())
+    format!("{OWN_PREFIX}{}", agent.name_any())
 }
 
 pub fn bundle_name(agent: &Agent) -> String {
-    format!("cardinal-{}", agent.name_any())
+    format!("{OWN_PREFIX}{}", agent.name_any())
 }
 
 /// The labels on everything that belongs to the agent.
@@ -216,7 +216,8 @@ fn assemble(
             claim(agent, transition),
         ));
     }
-    if contents.container.is_some() {
+    // It would let in whom the policies that guard an anonymous agent keep out.
+    if contents.container.is_some() && !agent.access().anonymous {
         objects.push(OwnedObject::of(
             agent,
             ObjectKind::NetworkPolicy,

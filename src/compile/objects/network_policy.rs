@@ -27,10 +27,15 @@ pub(super) fn of(agent: &Agent, installation: &Installation) -> NetworkPolicy {
         .policed_namespaces
         .iter()
         .any(|name| name == agent.namespace_name());
+    // A pod from before the Agent had a container serves on other ports.
+    let mut pods = pod_selector(agent);
+    pods.match_labels
+        .get_or_insert_default()
+        .insert(super::CONTAINER_LABEL.into(), "true".into());
     NetworkPolicy {
         metadata: named(bundle_name(agent)),
         spec: Some(NetworkPolicySpec {
-            pod_selector: Some(pod_selector(agent)),
+            pod_selector: Some(pods),
             policy_types: Some(vec!["Ingress".into()]),
             ingress: (!is_policed).then(|| vec![open]),
             egress: None,

@@ -165,7 +165,7 @@ impl AgentReconciler {
         let has_claim = context.watches.claim(agent).is_some();
         let agent = &*context.installation.agent_defaults.apply(agent, has_claim);
         let observed = Observation::of(context, agent);
-        notes.tool_news.announce(agent, &observed, &context.trigger);
+
         if agent.metadata.deletion_timestamp.is_some() {
             return notes
                 .finalizer
@@ -178,6 +178,9 @@ impl AgentReconciler {
             return Ok(());
         }
         let resolved = resolve::resolve(context, agent, &observed).await?;
+        notes
+            .tool_news
+            .announce(agent, resolved.last.as_ref(), &observed, &context.trigger);
         let mut deployed = None;
         if let Some(bundle) = resolved.bundle.as_ref()
             && !assess::is_paused(agent)

@@ -3,7 +3,7 @@
 use super::Findings;
 use crate::{
     api::{Agent, McpTransport, ReadyReason, ToolContainer, ToolServer},
-    bundle::fingerprint,
+    bundle::{fingerprint, service_account_subject},
     compile::{self, Transition},
     controller::{
         conditions::{ConditionType, Health},
@@ -40,7 +40,11 @@ impl Host {
     ) -> Option<Findings> {
         let stand_in = compile::tools_stand_in(server, &context.installation);
         let observed = Observation::of(context, &stand_in);
-        let bundle = compile::hosted_tools(server, users.iter().copied(), &context.installation);
+        let bundle = compile::hosted_tools(
+            server,
+            users.iter().flat_map(|user| subjects_of(context, user)),
+            &context.installation,
+        );
         let transition = Transition {
             limit_ranges: context.watches.limit_ranges(&stand_in),
             ..Transition::default()
@@ -113,4 +117,16 @@ impl Host {
             .await;
         outcome.retry_after().inspect(|wait| requeue.within(*wait));
     }
+}
+
+/// Whom an Agent runs as. Its spec may name an account that is another's, or one that its pods do not have yet.
+fn subjects_of(context: &Context, agent: &Agent) -> Vec<String> {
+    let pods = context.watches.pods.of(&Key::of(agent));
+    let running = pods
+        .iter()
+        .filter(|pod| pod.has_replica_set)
+        .map(|pod| service_account_subject(agent.namespace_name(), &pod.service_account));
+    running
+        .chain(context.watches.bundle(agent).map(|(bundle, _)| bundle.admin))
+        .collect()
 }

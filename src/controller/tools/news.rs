@@ -1,10 +1,10 @@
 //! Has an Agent's ToolServers reconciled when what they are judged by changes, and not for each report.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use crate::{
     api::Agent,
-    bundle::Discovery,
+    bundle::{Bundle, Discovery},
     controller::{
         key::{Key, Trigger},
         workload::observation::Observation,
@@ -14,13 +14,21 @@ use crate::{
 #[derive(Default, PartialEq)]
 pub(in crate::controller) struct ToolNews {
     servers: Vec<Key>,
-    account: String,
+    /// That of its applied bundle, and those of its pods.
+    accounts: BTreeSet<String>,
     is_running: bool,
+    has_reported: bool,
     discoveries: Vec<Arc<Discovery>>,
 }
 
 impl ToolNews {
-    pub fn announce(&mut self, agent: &Agent, observed: &Observation, trigger: &Trigger) {
+    pub fn announce(
+        &mut self,
+        agent: &Agent,
+        applied: Option<&Bundle>,
+        observed: &Observation,
+        trigger: &Trigger,
+    ) {
         let key = |name: &str| {
             Key {
                 namespace: agent.namespace_name().into(),
@@ -30,8 +38,14 @@ impl ToolNews {
         };
         let new = Self {
             servers: agent.tool_servers().map(key).collect(),
-            account: agent.service_account_name(),
+            accounts: observed
+                .pods()
+                .map(|pod| &pod.service_account)
+                .chain(applied.map(|bundle| &bundle.admin))
+                .cloned()
+                .collect(),
             is_running: observed.staying_pods().any(|pod| pod.is_running),
+            has_reported: observed.reports().next().is_some(),
             discoveries: observed.discoveries().cloned().collect(),
         };
         if *self != new {

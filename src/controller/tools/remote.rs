@@ -20,15 +20,13 @@ pub(super) fn examine(context: &Context, server: &ToolServer, users: &[&Agent]) 
             .iter()
             .any(|pod| pod.is_running && !pod.is_leaving)
     });
-    users.sort();
+    // A pod on an earlier release's image says nothing of its ToolServers.
+    users.retain(|agent| {
+        let reports = context.scraper.pod_reports(agent);
+        reports.is_empty() || reports.values().any(|pod| pod.report.discovery.is_some())
+    });
     if users.is_empty() {
-        return Some(
-            Health::ready(
-                ReadyReason::Unused,
-                "no running Agent uses it, so it has not been tried",
-            )
-            .into(),
-        );
+        return Some(Health::ready(ReadyReason::Unused, "no running Agent reports on it").into());
     }
     let mut listings = Vec::new();
     for agent in &users {

@@ -18,6 +18,7 @@ const DETAIL_BYTES_MAX: usize = 400;
 pub struct PodFacts {
     pub name: String,
     pub uid: String,
+    pub service_account: String,
     pub address: Option<SocketAddr>,
     /// False for a pod that merely has an agent's labels, such as a copy made to debug it.
     pub has_replica_set: bool,
@@ -68,6 +69,7 @@ impl PodFacts {
             last_crash: image
                 .and_then(|it| Some(crash(&name, it, it.last_state.as_ref()?.terminated.as_ref()?))),
             uid: pod.metadata.uid.unwrap_or_default(),
+            service_account: spec.service_account_name.clone().unwrap_or_default(),
             address: ip.map(|ip| {
                 SocketAddr::new(
                     ip,

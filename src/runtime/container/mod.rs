@@ -7,7 +7,10 @@ mod traces;
 mod unattributed;
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -21,7 +24,7 @@ pub(super) use self::{
     traces::trace_parent,
 };
 use self::{
-    roster::Roster,
+    roster::{Roster, Seat},
     task_calls::TaskPayer,
     unattributed::{RESERVERS, UnattributedPayer},
 };
@@ -48,6 +51,8 @@ pub struct Container {
     reservers: Arc<Semaphore>,
     relay: Relay,
     last_unattributed: Mutex<Option<Instant>>,
+    /// Whether any call has borne its task's trace id.
+    is_traced: AtomicBool,
 }
 
 impl Container {
@@ -61,6 +66,7 @@ impl Container {
             reservers: Arc::new(Semaphore::new(RESERVERS as usize)),
             relay: Relay::default(),
             last_unattributed: Mutex::default(),
+            is_traced: AtomicBool::default(),
         }
     }
 
@@ -123,6 +129,17 @@ impl Container {
         }
     }
 
+    /// For a task that was stopped while the image worked on it. If calls bear no trace id, it keeps its seat while
+    /// they come, or they would be served as the next task's or as nobody's.
+    pub(super) fn dismiss(&self, seat: Seat, calls: Arc<TaskCalls>) {
+        if !self.is_traced.load(Ordering::Relaxed) {
+            tokio::spawn(async move {
+                let _ = tokio::time::timeout(STOPPED_REFUSED, calls.quiet()).await;
+                drop(seat);
+            });
+        }
+    }
+
     pub(super) fn has_unattributed_calls(&self) -> bool {
         self.last_unattributed().is_some()
     }
@@ -142,6 +159,7 @@ impl Container {
     async fn task_of(&self, headers: &HeaderMap, is_serial: bool) -> Result<Option<Arc<TaskCalls>>, Refusal> {
         let ids = traces::task_ids(headers);
         if let Some(calls) = ids.iter().find_map(|id| self.roster.get(id)) {
+            self.is_traced.store(true, Ordering::Relaxed);
             return Ok(Some(calls));
         }
         for id in ids {
@@ -153,7 +171,11 @@ impl Container {
             if was_stopped && Timestamp::now() < status.timestamp + STOPPED_REFUSED {
                 return Err(task_calls::stopped());
             }
-            // It is known to be no other task's.
+            // Its turn has ended with another process, and its limits are not here.
+            if status.state == TaskState::Working {
+                return Err(RefusalKind::Unavailable.because("the task that this call is for is ending"));
+            }
+            // It is that task's work in the background, or that of a worker which has kept the id.
             if !is_serial {
                 return Ok(None);
             }

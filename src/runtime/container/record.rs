@@ -24,7 +24,7 @@ pub enum Flaw {
 
 #[derive(Clone, Default)]
 pub struct Record {
-    /// That of the last call, which only a whole answer of the task's own takes away.
+    /// That of the last call. Only a whole answer to a later call of the task's own takes it away.
     pub flaw: Option<Flaw>,
     /// Whether that call was unattributed, and so may have been another task's.
     pub is_flaw_uncertain: bool,
@@ -32,6 +32,8 @@ pub struct Record {
     pub provider_failure: Option<Option<u16>>,
     pub unattributed: Unattributed,
     refusals: u32,
+    /// How many there have been.
+    flaws: u64,
 }
 
 impl Record {
@@ -42,16 +44,29 @@ impl Record {
         }
     }
 
-    pub(super) fn add_own(&mut self, conclusion: &Conclusion) {
+    pub(super) fn flaws(&self) -> u64 {
+        self.flaws
+    }
+
+    /// `flaws_before` is how many there had been when the call began. It cannot have made up for a later one.
+    pub(super) fn add_own(&mut self, conclusion: &Conclusion, flaws_before: u64) {
         match (&conclusion.verdict, conclusion.purpose) {
             (_, Purpose::Count) => return,
-            (Verdict::Answered(_), Purpose::Generate) => *self = Self::after(self.unattributed),
+            (Verdict::Answered(_), Purpose::Generate)
+                if flaws_before == self.flaws && !self.is_hopeless() =>
+            {
+                *self = Self {
+                    flaws: self.flaws,
+                    ..Self::after(self.unattributed)
+                }
+            }
             (Verdict::OverBudget(_), _) => self.refusals += 1,
             (Verdict::Failed(status), _) => self.provider_failure = Some(*status),
             _ => {}
         }
         if let Some(flaw) = flaw_of(conclusion) {
             (self.flaw, self.is_flaw_uncertain) = (Some(flaw), false);
+            self.flaws += 1;
         }
     }
 
@@ -61,6 +76,7 @@ impl Record {
         }
         if let (None, Some(flaw)) = (&self.flaw, flaw_of(conclusion)) {
             (self.flaw, self.is_flaw_uncertain) = (Some(flaw), true);
+            self.flaws += 1;
         }
     }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::timeout,
 };
 use tokio_util::{
@@ -26,6 +26,9 @@ use crate::{
 
 /// A settled call waits this long to share the commit of the next one, or of the task's ending.
 const BOOKING_DELAY: Duration = Duration::from_millis(20);
+
+/// Longer than the SDKs wait between their first tries.
+const QUIET: Duration = Duration::from_secs(5);
 
 /// The turn, as its calls know it.
 pub trait Witness: Send + Sync {
@@ -47,6 +50,8 @@ pub struct TaskCalls {
     stopped: CancellationToken,
     /// Fires when the turn's ending takes over their booking.
     sealed: CancellationToken,
+    /// Fires for each call that comes after that.
+    refused: Notify,
 }
 
 pub(super) fn stopped() -> Refusal {
@@ -72,6 +77,7 @@ impl TaskCalls {
             hopeless: CancellationToken::new(),
             stopped: CancellationToken::new(),
             sealed: CancellationToken::new(),
+            refused: Notify::new(),
         })
     }
 
@@ -90,6 +96,12 @@ impl TaskCalls {
     /// Resolves when none is running.
     pub async fn idle(&self) {
         self.running.wait().await;
+    }
+
+    /// Resolves when none has come for a while, after `stop`.
+    pub(super) async fn quiet(&self) {
+        self.idle().await;
+        while timeout(QUIET, self.refused.notified()).await.is_ok() {}
     }
 
     /// Those that have been sent go on, as only their ends tell what they cost.
@@ -137,14 +149,18 @@ pub(super) struct TaskPayer {
     calls: Arc<TaskCalls>,
     reservers: Arc<Semaphore>,
     running: Option<TaskTrackerToken>,
+    flaws_before: u64,
 }
 
 impl TaskPayer {
     pub fn new(calls: Arc<TaskCalls>, reservers: Arc<Semaphore>) -> Result<Self, Refusal> {
         if calls.stopped.is_cancelled() {
+            calls.refused.notify_one();
             return Err(stopped());
         }
+        let flaws_before = calls.lock_record().flaws();
         Ok(Self {
+            flaws_before,
             running: Some(calls.running.token()),
             calls,
             reservers,
@@ -167,7 +183,7 @@ impl Payer for TaskPayer {
     fn conclude(&mut self, conclusion: Conclusion) {
         self.calls.turn.note(&conclusion);
         let mut record = self.calls.lock_record();
-        record.add_own(&conclusion);
+        record.add_own(&conclusion, self.flaws_before);
         if record.is_hopeless() {
             self.calls.hopeless.cancel();
         }

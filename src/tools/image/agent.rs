@@ -103,6 +103,10 @@ impl ImageAgent {
         }
     }
 
+    pub async fn is_listening(&self) -> bool {
+        self.endpoint.check_listening(Instant::now()).await.is_ok()
+    }
+
     /// For when it has refused a connection.
     pub fn note_absence(&self) {
         self.state

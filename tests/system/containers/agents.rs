@@ -343,3 +343,55 @@ async fn as_a_child_it_keeps_to_its_parents_budget_and_is_in_its_total() {
         "Done.\n"
     );
 }
+
+#[tokio::test]
+async fn a_stopped_tasks_calls_with_no_trace_id_are_refused_and_not_billed_to_the_next() {
+    let agent = Hosted::start(json!({"concurrentTasks": 1}), json!({})).await;
+    let stopped = agent.send_with(limited(&"blind ".repeat(40), 1000)).await;
+    let next = agent.send("blind").await;
+    assert_eq!(
+        (verdict(&stopped), tokens(&next)),
+        (("FAILED", "BudgetExceeded"), 110)
+    );
+    assert_eq!(agent.provider.billed_tokens(), tokens(&stopped) + 110);
+}
+
+#[tokio::test]
+async fn a_call_that_began_earlier_makes_up_for_no_refusal() {
+    let (agent, gate) = (
+        Hosted::start(json!({}), json!({"budget": {"perTask": {"modelCalls": 2}}})).await,
+        Gate::new(),
+    );
+    agent.provider.script([Reply::held(&gate), Reply::held(&gate)]);
+    let open = async {
+        eventually("the refusal", async || {
+            agent
+                .image
+                .with(|books| books.statuses.contains(&402))
+                .then_some(())
+        })
+        .await;
+        gate.cancel();
+    };
+    let (task, ()) = tokio::join!(agent.send("fan"), open);
+    assert_eq!(
+        (verdict(&task), tokens(&task)),
+        (("FAILED", "BudgetExceeded"), 220)
+    );
+}
+
+#[tokio::test]
+async fn calls_that_wait_for_their_own_tasks_cap_hold_up_no_other_task() {
+    let (agent, gate) = (Hosted::plain().await, Gate::new());
+    agent.provider.script([Reply::held(&gate)]);
+    let other = async {
+        until_calls(&agent, 1).await;
+        // Longer than a waiting call lets others pass it.
+        tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
+        let task = agent.send("call").await;
+        assert_eq!((state(&task), agent.provider.requests().len()), ("COMPLETED", 2));
+        gate.cancel();
+    };
+    let (task, ()) = tokio::join!(agent.send_with(limited("fan", 5000)), other);
+    assert_eq!((state(&task), tokens(&task)), ("COMPLETED", 330));
+}

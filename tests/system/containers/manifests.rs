@@ -56,6 +56,30 @@ async fn the_image_gets_its_own_volumes_and_variables_and_none_of_cardinals() {
 }
 
 #[tokio::test]
+async fn an_image_gets_no_default_cloud_role_and_an_anonymous_one_no_open_door() {
+    let model = resource(
+        "ModelConfig",
+        "model",
+        Api::OpenAI.spec("https://models.example.com"),
+        json!({}),
+    );
+    let mut spec = own_image(json!({}));
+    spec["access"] = json!({"anonymous": true});
+    let tools = resource(
+        "ToolServer",
+        "tools",
+        json!({"container": {"image": "own", "command": ["serve"]}}),
+        json!({}),
+    );
+    let defaults = json!({"deployment": {"serviceAccountAnnotations": {"role": "cloud-role"}, "nodeSelector": {"pool": "agents"}}});
+    let args = ["compile", "-f", "-", "--agent-defaults", &defaults.to_string()];
+    let printed = stdout(&execute(CARDINAL, &args, &list(&[model, agent("helper", spec), tools])).await);
+    let counts = ["cloud-role", "pool: agents", "kind: NetworkPolicy", "name: HOST"]
+        .map(|text| printed.matches(text).count());
+    assert_eq!(counts, [0, 2, 1, 1], "{printed}");
+}
+
+#[tokio::test]
 async fn what_would_give_the_image_the_key_is_refused() {
     let own_key = own_image(json!({"envFrom": [{"secretRef": {"name": "key"}}]}));
     assert!(stderr(&compile(json!({}), own_key).await).contains("spec.container.envFrom[0]"));

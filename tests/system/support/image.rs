@@ -47,7 +47,7 @@ pub struct Books {
 }
 
 /// It does what the words of a message say, in turn, and then calls its task complete whatever happened. `call` makes a
-/// model call, and `blind` one with no trace id. `say` adds a chunk, `echo` returns the message's files, `ask` pauses,
+/// model call, and `blind` one with no trace id. `fan` makes three at once, `say` adds a chunk, `echo` returns the message's files, `ask` pauses,
 /// `fail` fails, `wait` waits for good, and `crash` drops the connection.
 #[derive(Clone)]
 pub struct Image {
@@ -122,6 +122,9 @@ impl Image {
         for word in question.split(' ') {
             match word {
                 "call" => self.call_model(question, Some(&trace)).await,
+                "fan" => drop(
+                    futures::future::join_all((0..3).map(|_| self.call_model(question, Some(&trace)))).await,
+                ),
                 "blind" => self.call_model(question, None).await,
                 "say" => emit(artifact(
                     "words",

@@ -5,7 +5,6 @@ use std::{
     pin::Pin,
     process::Stdio,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -16,10 +15,7 @@ use tokio::{
 };
 
 use super::command::Command;
-use crate::{http::retry::backoff, tools::image::Pipes};
-
-/// One that has run for this long is started again at once.
-const STEADY: Duration = Duration::from_secs(10);
+use crate::{http::retry::Restarts, tools::image::Pipes};
 
 #[derive(Clone)]
 pub struct Launcher {
@@ -67,7 +63,7 @@ impl Launcher {
 
     /// Starts it again whenever it ends. Never returns.
     pub async fn keep_running(self, name: String, first: Child) {
-        let (mut child, mut failures) = (Ok(first), 0);
+        let (mut child, mut restarts) = (Ok(first), Restarts::default());
         loop {
             let started = Instant::now();
             match child {
@@ -81,17 +77,8 @@ impl Launcher {
                 },
                 Err(error) => tracing::warn!("{name}: {error}"),
             }
-            failures = if started.elapsed() > STEADY {
-                0
-            } else {
-                failures + 1
-            };
-            sleep(backoff(
-                failures,
-                Duration::from_millis(100),
-                Duration::from_secs(10),
-            ))
-            .await;
+
+            sleep(restarts.pause_after(started.elapsed())).await;
             child = self.start_server();
         }
     }

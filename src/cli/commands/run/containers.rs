@@ -76,7 +76,11 @@ impl<'a> Containers<'a> {
         spec: &ToolContainer,
     ) -> anyhow::Result<String> {
         let container = on_free_port(&spec.container)?;
-        let launcher = self.launcher(namespace, &container, &compile::listening_variables(&container))?;
+        let launcher = self.launcher(
+            namespace,
+            &container,
+            &compile::tool_variables(&container, spec.transport),
+        )?;
         if spec.transport == McpTransport::Http {
             let first = launcher.start_server()?;
             self.running

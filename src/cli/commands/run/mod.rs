@@ -4,6 +4,7 @@ mod containers;
 mod secrets;
 
 use std::{
+    io::Write,
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
     sync::Arc,
@@ -61,6 +62,9 @@ type Urls = std::collections::BTreeMap<(String, String), String>;
 pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     args.logging.start_for_people();
     let mut signals = StopSignals::listen()?;
+    if args.exec {
+        signals.add_hangup()?;
+    }
     MEMORY.set_limit(cgroup_limit().unwrap_or(u64::MAX));
     let telemetry = Telemetry {
         has_open_metrics: false,
@@ -163,7 +167,9 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
     });
     let stop = async {
         signals.next().await;
-        eprintln!(
+        // The terminal may be gone.
+        let _ = writeln!(
+            std::io::stderr(),
             "finishing running calls and tools; press Ctrl-C again to cut them. Unfinished tasks go on at the next start"
         );
         draining.cancel();

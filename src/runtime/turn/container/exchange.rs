@@ -21,6 +21,8 @@ const POLL_INTERVAL_MIN: Duration = Duration::from_millis(10);
 const POLL_INTERVAL_MAX: Duration = Duration::from_millis(500);
 /// How many polls an image may leave a task in the pause that has been answered.
 const STALE_POLLS_MAX: u32 = 9;
+/// In a row, while the image still listens.
+const FAILED_POLLS_MAX: u32 = 20;
 
 /// Why the image gave no ending.
 pub(super) enum Breakdown {
@@ -146,16 +148,29 @@ impl<'a> Exchange<'a> {
             let why = error.map_or("it ended its stream with no task".into(), |error| {
                 error.to_string()
             });
-            return Err(refusal.map_or_else(|| self.lost(&why), Breakdown::Refused));
+            return Err(match refusal {
+                Some(why) => Breakdown::Refused(why),
+                None => self.lost(&why).await,
+            });
         };
+        let mut failures = 0;
         for polls in 0.. {
             let task = match (client.whole_task(&id).await, &refusal) {
                 (Ok(task), _) => task,
                 (Err(_), Some(why)) if self.passage.has_heard() => {
                     return Err(Breakdown::Refused(why.clone()));
                 }
-                (Err(error), _) => return Err(self.lost(&error.to_string())),
+                // It may only be busy.
+                (Err(CallError::NotNow(_) | CallError::Broken(_)), _)
+                    if failures < FAILED_POLLS_MAX && self.agent.is_listening().await =>
+                {
+                    failures += 1;
+                    sleep(POLL_INTERVAL_MAX).await;
+                    continue;
+                }
+                (Err(error), _) => return Err(self.lost(&error.to_string()).await),
             };
+            failures = 0;
             let is_stale = is_reply
                 && refusal.is_none()
                 && !self.passage.has_heard()
@@ -175,8 +190,10 @@ impl<'a> Exchange<'a> {
         Ok(())
     }
 
-    fn lost(&self, why: &str) -> Breakdown {
-        self.agent.note_absence();
+    async fn lost(&self, why: &str) -> Breakdown {
+        if !self.agent.is_listening().await {
+            self.agent.note_absence();
+        }
         Breakdown::Lost(format!(
             "the image stopped, or lost the task, before it was done: {why:.300}"
         ))

@@ -120,7 +120,10 @@ pub(super) async fn run(container: &Container, mut turn: Turn) {
     state.unattributed = record.unattributed;
     state.provider_status = record.provider_failure.flatten();
     let is_stored = ending::end(&context, &mut journal, &meter, &outcome, &late).await;
-    drop((seat, registration));
+    drop(registration);
+    if let Some(seat) = seat {
+        container.dismiss(seat, calls.clone());
+    }
     if is_stored && !late.is_empty() {
         calls.idle().await;
         let mut settled = meter.close(&[]);

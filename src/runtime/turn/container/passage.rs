@@ -102,7 +102,7 @@ impl<'a> Passage<'a> {
                     .into_iter()
                     .last()
                     .filter(|it| it.role == Role::Agent && task.status.state == TaskState::Completed);
-                self.last_said = self.last_said.take().or(last.filter(has_content));
+                self.last_said = last.filter(has_content).or(self.last_said.take());
                 self.set_status(task.status)
             }
             Event::StatusUpdate(update) => {

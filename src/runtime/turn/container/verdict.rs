@@ -28,7 +28,7 @@ pub(super) fn judge(
         } = &mut outcome
         {
             if record.is_flaw_uncertain {
-                *why += ". That call bore no trace id, so it may have been another task's";
+                *why += ". That call bore no running task's trace id, so it may have been another task's";
             }
             if !record.unattributed.is_empty() {
                 *state = Outcome::Failed;

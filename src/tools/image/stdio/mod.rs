@@ -18,14 +18,12 @@ use self::{
 };
 use crate::{
     bundle::{Problem, ProblemKind},
-    http::retry::backoff,
+    http::retry::Restarts,
     tools::PATIENCE,
 };
 
 /// A server may download its packages first, so it is waited for beyond this.
 const GREETING_PATIENCE: Duration = Duration::from_secs(30);
-/// One that has run for this long is started again at once.
-const STEADY: Duration = Duration::from_secs(10);
 
 /// A running server's output and input. Dropping them stops it.
 pub struct Pipes {
@@ -63,7 +61,7 @@ impl StdioServer {
             ProblemKind::Connecting.because("waiting for the image's server to start")
         ));
         let keeper = tokio::spawn(async move {
-            let mut failures = 0;
+            let mut restarts = Restarts::default();
             loop {
                 let started = Instant::now();
                 let launched = launch();
@@ -76,17 +74,8 @@ impl StdioServer {
                         continue;
                     }
                 }
-                failures = if started.elapsed() > STEADY {
-                    0
-                } else {
-                    failures + 1
-                };
-                sleep(backoff(
-                    failures,
-                    Duration::from_millis(100),
-                    Duration::from_secs(10),
-                ))
-                .await;
+
+                sleep(restarts.pause_after(started.elapsed())).await;
             }
         });
         Arc::new(Self {
