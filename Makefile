@@ -69,7 +69,7 @@ image: ## Build the image as an archive, with no Docker; IMAGE names it
 
 quick-image:
 	scripts/build --release --config profile.release.package.cardinal.opt-level=0
-	scripts/image localhost/cardinal:$(VERSION) $(QUICK_ARCHIVE) $(TARGET)/release/cardinal
+	GZIP_LEVEL=1 scripts/image localhost/cardinal:$(VERSION) $(QUICK_ARCHIVE) $(TARGET)/release/cardinal
 
 generate: ## Rewrite the CRDs and snapshots from the Rust types
 	UPDATE_GENERATED=1 cargo test --locked --test system generated

@@ -7,7 +7,7 @@ from fasta2a import Skill
 from fasta2a.pydantic_ai import agent_to_a2a
 from pydantic_ai import Agent
 
-agent = Agent("openai-chat:gpt-5", instructions="You are a poet. Answer in one short sentence.")
+agent = Agent("openai-chat:gpt-5.6-terra", instructions="You are a poet. Answer in one short sentence.")
 verse = Skill(
     id="verse",
     name="Verse",

@@ -9,6 +9,8 @@ use crate::{a2a::card::Skill, api::ShortString};
 pub const FRONT_PORT: u16 = 18080;
 /// Where the image finds its model, on loopback.
 pub const MODEL_PROXY_PORT: u16 = FRONT_PORT + 2;
+/// The name of Cardinal's container, in every pod.
+pub const FRONT_CONTAINER: &str = "agent";
 /// The name of the image's container.
 pub const IMAGE_CONTAINER: &str = "image";
 /// It answers once the tasks have ended, so that the kubelet stops the image no sooner.

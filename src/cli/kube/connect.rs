@@ -13,7 +13,7 @@ use super::cluster::{Cluster, ClusterArgs, plain};
 use crate::{
     a2a::CARD_PATH,
     api::Agent,
-    bundle::Audience,
+    bundle::{Audience, FRONT_CONTAINER, FRONT_PORT},
     cli::ui::printable,
     compile,
     controller::mint_token,
@@ -199,8 +199,22 @@ async fn ready_pod(pods: &Api<Pod>, agent: &Agent) -> anyhow::Result<Pod> {
         .list(&ListParams::default().labels_from(&selector))
         .await
         .map_err(plain)?;
-    if let Some(pod) = found.into_iter().find(is_ready) {
-        return Ok(pod);
+    // Cardinal's container has the tasks, also while a team's image beside it is down.
+    let has_ready_front = |pod: &Pod| {
+        let mut containers = pod
+            .status
+            .iter()
+            .flat_map(|status| status.container_statuses.iter().flatten());
+        pod.metadata.deletion_timestamp.is_none()
+            && compile::serving_port(&pod.spec.clone().unwrap_or_default()) == FRONT_PORT
+            && containers.any(|it| it.name == FRONT_CONTAINER && it.ready)
+    };
+    if let Some(pod) = found
+        .iter()
+        .find(|pod| is_ready(pod))
+        .or(found.iter().find(|pod| has_ready_front(pod)))
+    {
+        return Ok(pod.clone());
     }
     bail!(
         "Agent \"{}\" has no ready pod: {}",

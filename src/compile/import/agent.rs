@@ -64,16 +64,21 @@ pub(super) fn own_image_spec(source: &mut Source, inventory: &Inventory) -> Valu
         .map(|((.., name), _)| *name)
         .min()
         .unwrap_or(DEFAULT_MODEL_CONFIG);
-    let why = format!(
-        "the image's model calls now go to ModelConfig {model}, whatever model they name; change modelConfig if that is wrong"
-    );
-    let is_known = inventory
-        .find("ModelConfig", &source.namespace, model)
-        .is_some_and(has_key);
+    let (weight, advice) = match inventory.find("ModelConfig", &source.namespace, model) {
+        Some(found) if has_key(found) => (Weight::Note, "it has the image's key"),
+        Some(_) => (
+            Weight::Loss,
+            "no ModelConfig has the image's key, so check modelConfig",
+        ),
+        None => (
+            Weight::Loss,
+            "that is not among the files, so write one for the image's provider",
+        ),
+    };
     source.remark(
-        if is_known { Weight::Note } else { Weight::Loss },
+        weight,
         "spec.byo",
-        why,
+        format!("the image's model calls now go to ModelConfig {model}, whatever model they name; {advice}"),
     );
     json!({
         "description": source.take_text("spec.description").unwrap_or_else(|| format!("The agent {}.", source.name)),

@@ -56,11 +56,15 @@ pub(super) fn of_agent(source: &mut Source) -> (Value, Option<String>) {
             key = key.or(variable["valueFrom"]["secretKeyRef"]["name"]
                 .as_str()
                 .map(String::from));
-            source.remark(
-                Weight::Note,
-                &field,
-                "left out, as Cardinal holds the key and gives the image its model",
-            );
+            let name = text(&variable["name"]);
+            let (weight, why) = match name.ends_with("_KEY") {
+                true => (Weight::Note, "Cardinal holds the key"),
+                false => (
+                    Weight::Loss,
+                    "model calls go to the ModelConfig; put the URL in its baseUrl",
+                ),
+            };
+            source.remark(weight, &field, format!("{name} is left out, as {why}"));
         } else {
             variables.retain(|earlier| earlier["name"] != variable["name"]);
             variables.push(variable);
@@ -84,6 +88,13 @@ pub(super) fn of_server(source: &mut Source) -> Value {
             "uvx" => "astral/uv:debian".into(),
             _ => Value::Null,
         };
+        if let Some(image) = container["image"].as_str() {
+            source.remark(
+                Weight::Note,
+                &field("image"),
+                format!("it names no image, and gets {image}"),
+            );
+        }
     }
     let variables = source.take(&field("env"));
     container["env"] = section(

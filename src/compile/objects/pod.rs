@@ -14,7 +14,7 @@ use k8s_openapi::{
 use super::Transition;
 use crate::{
     api::{Agent, CaBundle, LabelValue, Workload},
-    bundle::{FRONT_PORT, IMAGE_CONTAINER, PORT, READY_PATH},
+    bundle::{FRONT_CONTAINER, FRONT_PORT, IMAGE_CONTAINER, PORT, READY_PATH},
     compile::{Installation, unless_empty},
 };
 
@@ -68,7 +68,7 @@ pub(super) fn spec(
         .chain(workload.ca_bundle.as_ref().map(authorities))
         .unzip();
     let container = Container {
-        name: "agent".into(),
+        name: FRONT_CONTAINER.into(),
         image: Some(workload.image.as_deref().unwrap_or(&installation.image).into()),
         image_pull_policy: Some(installation.image_pull_policy.clone()),
         args: Some(front.args),

@@ -57,7 +57,30 @@ pub(super) fn build(
     let (budget, exhausted) = remainder(agent, old, observed, &stores, now);
 
     let generation = agent.metadata.generation;
-    let mut conditions = Conditions::new(&findings.health, &old.conditions, generation, now);
+    let container = agent
+        .spec
+        .container
+        .as_ref()
+        .filter(|_| observed.reports().any(|report| report.has_unattributed_calls));
+    let warnings = [
+        (ConditionType::ImageExposed, findings.exposure.clone()),
+        (
+            ConditionType::CallsUnattributed,
+            container.map(|it| unattributed(it)),
+        ),
+    ];
+    let warnings: Vec<_> = warnings
+        .into_iter()
+        .filter_map(|(type_, warning)| Some((type_, warning?)))
+        .collect();
+    let mut health = findings.health.clone();
+    // `kubectl get -o wide` shows this message alone.
+    health.message.extend(
+        warnings
+            .iter()
+            .map(|(type_, _)| format!("; see the condition {type_:?}")),
+    );
+    let mut conditions = Conditions::new(&health, &old.conditions, generation, now);
     if agent.spec.suspend && findings.is_in_force {
         conditions.raise(ConditionType::Suspended, "no task can run");
     } else if agent.spec.suspend {
@@ -79,18 +102,9 @@ pub(super) fn build(
         };
         conditions.warn(ConditionType::Degraded, &warning);
     }
-    findings
-        .exposure
+    warnings
         .iter()
-        .for_each(|warning| conditions.warn(ConditionType::ImageExposed, warning));
-    if let Some(container) = agent
-        .spec
-        .container
-        .as_ref()
-        .filter(|_| observed.reports().any(|report| report.has_unattributed_calls))
-    {
-        conditions.warn(ConditionType::CallsUnattributed, &unattributed(container));
-    }
+        .for_each(|(type_, warning)| conditions.warn(*type_, warning));
     match &findings.room {
         Room::Unknown => conditions.keep(ConditionType::StorageLow),
         Room::Enough => {}

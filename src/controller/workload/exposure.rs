@@ -8,7 +8,10 @@ use std::{
 use tokio::{net::TcpStream, time::timeout};
 
 use super::{observation::Observation, requeue::Requeue};
-use crate::controller::conditions::Warning;
+use crate::{
+    bundle::{FRONT_PORT, MODEL_PROXY_PORT},
+    controller::conditions::Warning,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 const INTERVAL: Duration = Duration::from_secs(300);
@@ -31,7 +34,7 @@ impl Exposure {
         observed: &Observation,
         requeue: &mut Requeue,
     ) -> Option<Warning> {
-        let port = port?;
+        let port = port.filter(|port| !(FRONT_PORT..=MODEL_PROXY_PORT).contains(port))?;
         let pod = observed
             .staying_pods()
             .filter(|pod| pod.is_ready)

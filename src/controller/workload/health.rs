@@ -202,7 +202,7 @@ impl<'a> PodHealth<'a> {
                 Health::reconciling(
                     ReadyReason::PodRefused,
                     format!(
-                        "the API server refused the pod; check spec.deployment, quotas and policies: {why}"
+                        "the API server refused the pod; check spec.deployment, any container, quotas and policies: {why}"
                     ),
                 )
             });
@@ -229,8 +229,15 @@ impl<'a> PodHealth<'a> {
             format!("waiting for a volume; if it lasts, see `kubectl describe pvc -n {namespace} {claim}`")
         } else {
             let name = self.agent.name_any();
+            // Only the pod's events tell of a volume that cannot be mounted.
+            let is_unstarted = self.pods.iter().any(|(pod, _)| pod.has_image && !pod.is_running);
+            let hint = if is_unstarted {
+                "check that what spec.container.volumes names exists, and "
+            } else {
+                ""
+            };
             format!(
-                "waiting for the pod; if it lasts, see `kubectl describe pod -n {namespace} -l cardinal.dev/agent={name}`"
+                "waiting for the pod; if it lasts, {hint}see `kubectl describe pod -n {namespace} -l cardinal.dev/agent={name}`"
             )
         };
         Health::reconciling(ReadyReason::Progressing, message)

@@ -163,7 +163,10 @@ async fn an_image_that_crashes_listens_elsewhere_speaks_no_a2a_or_is_exposed_get
     namespace
         .apply(&[
             namespace.model(json!({})),
-            running("crashing", "python -c exit(3)", json!([])),
+            agent(
+                "crashing",
+                own_image(json!({"image": "localhost/own-agent:1", "command": ["python", "-c", "exit(3)"]})),
+            ),
             running("elsewhere", "python -m http.server 9000", json!([])),
             running("other", "python -m http.server $(PORT)", json!([])),
             running(
@@ -179,6 +182,18 @@ async fn an_image_that_crashes_listens_elsewhere_speaks_no_a2a_or_is_exposed_get
             .await
             .contains("exited with code 3")
     );
+    let list_tasks = async || {
+        execute(
+            "cardinal",
+            &["tasks", "--namespace", "own-faults", "crashing"],
+            "",
+        )
+        .await
+    };
+    eventually("its tasks", async || {
+        list_tasks().await.status.success().then_some(())
+    })
+    .await;
     namespace.kubectl("delete agent crashing --wait=false").await;
     assert!(
         namespace

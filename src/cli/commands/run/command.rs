@@ -8,6 +8,8 @@ use regex::{Captures, Regex};
 
 use crate::api::Container;
 
+const REMEDY: &str = "add it to them, or give a Secret's key by --secret NAME/KEY=VARIABLE";
+
 type Variables = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -68,7 +70,7 @@ impl Sources<'_> {
         };
         found
             .or((is_optional == Some(true)).then(Variables::new))
-            .with_context(|| format!("{kind} {name} is not among the files"))
+            .with_context(|| format!("{kind} {name} is not among the files; {REMEDY}"))
     }
 
     fn one(&self, variable: &EnvVar) -> anyhow::Result<Option<String>> {
@@ -86,7 +88,9 @@ impl Sources<'_> {
             _ => return Ok(None),
         };
         match found.and_then(|mut keys| keys.remove(key)) {
-            None if is_optional != Some(true) => bail!("key {key} of {kind} {name} is not among the files"),
+            None if is_optional != Some(true) => {
+                bail!("key {key} of {kind} {name} is not among the files; {REMEDY}")
+            }
             value => Ok(value),
         }
     }

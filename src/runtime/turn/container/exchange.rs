@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::passage::{Overflow, Passage};
 use crate::{
     a2a::{Event, SendRequest, TaskState},
+    bundle::{Problem, ProblemKind},
     http::retry::backoff,
     tools::{
         BILL_WAIT,
@@ -63,8 +64,8 @@ impl<'a> Exchange<'a> {
         let deadline = Instant::now() + START_WAIT;
         loop {
             let contact = self.agent.contact(deadline).await;
-            let Contact { client, can_stream } = contact
-                .map_err(|problem| Breakdown::Lost(format!("the image cannot take the task: {problem}")))?;
+            let Contact { client, can_stream } =
+                contact.map_err(|problem| Breakdown::Lost(absence(&problem)))?;
             // A new task can be canceled only once its id is known.
             request.configuration.return_immediately = !can_stream && !is_reply;
             let sent = if can_stream {
@@ -197,6 +198,16 @@ impl<'a> Exchange<'a> {
         Breakdown::Lost(format!(
             "the image stopped, or lost the task, before it was done: {why:.300}"
         ))
+    }
+}
+
+fn absence(problem: &Problem) -> String {
+    match problem.kind {
+        ProblemKind::Connecting => format!(
+            "the image did not listen within {} s; check in its log that it runs, and that it listens on $PORT or on spec.container.port",
+            START_WAIT.as_secs()
+        ),
+        _ => format!("the image cannot take the task: {problem}"),
     }
 }
 

@@ -150,6 +150,7 @@ async fn run(pipes: Pipes, state: &watch::Sender<State>) {
         never = greet => never,
     };
     tracing::warn!(how, "the tool server has ended, and is started again");
-    let message = format!("the image's server {how}, and is started again; see its log");
+    let message =
+        format!("the image's server {how}, and is started again; see `kubectl logs -c image` of its pod");
     drop(state.send_replace(Err(ProblemKind::ImageCrashing.because(message))));
 }
