@@ -5,8 +5,9 @@ IMAGE ?= localhost/cardinal:$(VERSION)
 ARCHIVE := $(TARGET)/cardinal-image.tar
 QUICK_ARCHIVE := $(TARGET)/cardinal-quick-image.tar
 
-# Makes cargo run a test or benchmark binary inside a fresh cluster of this name, with this image.
-in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(2)']"
+COMMA := ,
+# Makes cargo run a test or benchmark binary inside a fresh cluster of this name, with this image, and through any script.
+in_cluster = --config "target.'cfg(all())'.runner = ['scripts/with-cluster', '$(1)', '$(2)'$(if $(3),$(COMMA) '$(3)')]"
 
 BENCH := CARDINAL_PROGRAM=$(abspath $(TARGET))/dist/cardinal cargo bench --locked --bench cardinal
 LOCAL_SECTIONS := speed memory proxy growth storage replicas interfaces tokenizer trees commands containers
@@ -30,8 +31,8 @@ demo-down: ## Remove the demo's cluster
 test: can-host lint quick-image ## Run the linters and every test, the cluster's included
 	@scripts/install-tools --tests
 	@scripts/earlier-release
-	cargo test --locked
-	cargo test --locked --test system $(call in_cluster,test,$(QUICK_ARCHIVE)) -- --ignored --test-threads 4 --skip disruptive --skip interop $(ONLY)
+	cargo test --locked -- --test-threads 4
+	cargo test --locked --test system $(call in_cluster,test,$(QUICK_ARCHIVE),$(if $(ONLY),,scripts/two-lanes)) -- --ignored --skip disruptive --skip interop $(ONLY)
 	cargo test --locked --test system $(call in_cluster,test,$(QUICK_ARCHIVE)) -- --ignored --test-threads 1 --nocapture $(or $(ONLY:%=disruptive::%),disruptive)
 
 interop: ## Run against other people's frameworks, tool servers and gateways
