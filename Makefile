@@ -31,7 +31,7 @@ demo-down: ## Remove the demo's cluster
 test: can-host lint quick-image ## Run the linters and every test, the cluster's included
 	@scripts/install-tools --tests
 	@scripts/earlier-release
-	cargo test --locked -- --test-threads 4
+	cargo test --locked
 	cargo test --locked --test system $(call in_cluster,test,$(QUICK_ARCHIVE),$(if $(ONLY),,scripts/two-lanes)) -- --ignored --skip disruptive --skip interop $(ONLY)
 	cargo test --locked --test system $(call in_cluster,test,$(QUICK_ARCHIVE)) -- --ignored --test-threads 1 --nocapture $(or $(ONLY:%=disruptive::%),disruptive)
 

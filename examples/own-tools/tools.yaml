@@ -12,7 +12,7 @@ spec:
 apiVersion: cardinal.dev/v1alpha1
 kind: ModelConfig
 metadata:
-  name: local
+  name: qwen
 spec:
   provider: OpenAI
   model: qwen3
@@ -25,6 +25,6 @@ metadata:
 spec:
   description: Tells the time anywhere.
   systemMessage: Use your tools, and answer in one sentence.
-  modelConfig: local
+  modelConfig: qwen
   tools:
     - server: {name: time}
