@@ -281,6 +281,10 @@ impl Agent {
             .filter_map(|tool| Some(&*tool.server.as_ref()?.name))
     }
 
+    pub fn names_tool_server(&self, namespace: &str, name: &str) -> bool {
+        self.namespace_name() == namespace && self.tool_servers().any(|used| used == name)
+    }
+
     /// Whether no controller has reported on it yet.
     pub fn is_new(&self) -> bool {
         self.status

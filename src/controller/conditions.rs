@@ -3,7 +3,13 @@
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use crate::api::{ReadyReason, kubernetes_time};
+use kube::api::ObjectMeta;
+
+use super::excerpt;
+use crate::{
+    api::{ReadyReason, kubernetes_time, timestamp},
+    compile::{Broken, Mending},
+};
 
 /// A variant's name is the condition's type in status, so it must not change.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +81,14 @@ impl Health {
         }
     }
 
+    pub fn of_broken(broken: &Broken) -> Self {
+        let message = excerpt(&broken.message, 900);
+        match broken.mending {
+            Mending::AnotherObject => Self::reconciling(broken.reason, message),
+            Mending::Correction => Self::stalled(broken.reason, message),
+        }
+    }
+
     /// Whether this is the normal course of things.
     pub fn is_routine(&self) -> bool {
         use ReadyReason::{Deleting, Progressing, Reloading, ScaledToZero};
@@ -87,6 +101,20 @@ impl Health {
 pub(super) struct Warning {
     pub reason: String,
     pub message: String,
+}
+
+/// Those of an object whose spec cannot be read.
+pub(super) fn of_unreadable(meta: &ObjectMeta, error: &str) -> Vec<Condition> {
+    let health = Health::stalled(
+        ReadyReason::InvalidSpec,
+        format!("the spec cannot be read; correct it: {}", excerpt(error, 500)),
+    );
+    // A fixed time makes a repeated write change nothing.
+    let since = meta
+        .creation_timestamp
+        .as_ref()
+        .map_or(Timestamp::UNIX_EPOCH, timestamp);
+    Conditions::new(&health, &[], meta.generation, since).into_list()
 }
 
 /// Builds a list of conditions. One whose status is as before keeps its time.

@@ -42,6 +42,15 @@ pub fn json(body: impl Into<Body>) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], body.into()).into_response()
 }
 
+/// A pod without keys cannot check the controller's token either, so it says why here.
+pub fn readiness(keys: Result<(), Option<String>>, is_ready: bool) -> Response {
+    match keys {
+        Ok(()) if is_ready => StatusCode::OK.into_response(),
+        Ok(()) | Err(None) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+        Err(Some(why)) => (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
+    }
+}
+
 /// Each item holds one or more encoded events.
 pub fn event_stream(events: impl Stream<Item = Bytes> + Send + 'static) -> Response {
     let headers = [

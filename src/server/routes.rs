@@ -234,15 +234,12 @@ async fn directory(State(server): State<Arc<Server>>, headers: HeaderMap, body: 
     Ok(proxy.accept(directory).await?)
 }
 
-/// A pod without keys cannot check the controller's token either, so it says why here.
 async fn readiness(State(server): State<Arc<Server>>) -> Response {
-    match server.authenticator.check_keys().await {
-        Ok(()) if server.runtime.is_ready() && server.runtime.proxy().is_none_or(Proxy::is_ready) => {
-            StatusCode::OK.into_response()
-        }
-        Ok(()) | Err(None) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
-        Err(Some(why)) => (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
-    }
+    let keys = server.authenticator.check_keys().await;
+    responses::readiness(
+        keys,
+        server.runtime.is_ready() && server.runtime.proxy().is_none_or(Proxy::is_ready),
+    )
 }
 
 /// The kubelet asks before it stops the image, which it also does when only that container is restarted.

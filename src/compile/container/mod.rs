@@ -39,7 +39,6 @@ pub fn tools_stand_in(server: &ToolServer, installation: &Installation) -> Agent
     stand_in
 }
 
-/// `agents` are those of its namespace.
 /// `callers` are token subjects.
 pub fn hosted_tools(
     server: &ToolServer,

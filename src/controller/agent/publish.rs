@@ -17,14 +17,13 @@ use super::{
 };
 use crate::controller::workload::{observation::Observation, requeue::Requeue};
 use crate::{
-    api::{API_VERSION, Agent, AgentStatus, ClusterModelConfig, ReadyReason, timestamp},
+    api::{API_VERSION, Agent, AgentStatus, ClusterModelConfig, ReadyReason},
     compile::MANAGER,
     controller::{
         USAGE_WRITE_INTERVAL,
-        conditions::{ConditionType, Conditions, Health},
+        conditions::{self, ConditionType, Health},
         context::Context,
         events::EventReason,
-        excerpt,
         key::{GuardedAgent, Key},
         scrape::{LAST_WORDS_WAIT, Scraped},
         usage::{Entry, Update, totals},
@@ -282,16 +281,7 @@ fn mark_recorded(status: &mut AgentStatus, entries: &[Entry]) {
 pub(super) async fn unreadable(client: &Client, agent: &GuardedAgent, error: &str) -> kube::Result<()> {
     let key = Key::of(agent);
     let meta = agent.meta();
-    let health = Health::stalled(
-        ReadyReason::InvalidSpec,
-        format!("the spec cannot be read; correct it: {}", excerpt(error, 500)),
-    );
-    // A fixed time makes a repeated write change nothing.
-    let since = meta
-        .creation_timestamp
-        .as_ref()
-        .map_or(Timestamp::UNIX_EPOCH, timestamp);
-    let conditions = Conditions::new(&health, &[], meta.generation, since).into_list();
+    let conditions = conditions::of_unreadable(meta, error);
     let patch =
         Patch::Merge(json!({"status": {"observedGeneration": meta.generation, "conditions": conditions}}));
     let (api, _, name) = object_of(client, &key);

@@ -13,11 +13,10 @@ use crate::{
     accounting::TeamBudget,
     api::{Agent, ClusterModelConfig, Labels, ModelConfigSpec, ToolServer},
     bundle::{Bundle, Carryover, ImageCard},
-    compile::{self, Broken, Catalog, Compiled, Fragments, Mending},
+    compile::{self, Catalog, Compiled, Fragments},
     controller::{
         conditions::Health,
         context::Context,
-        excerpt,
         usage::{caps, totals},
         watch::Watches,
         workload::observation::Observation,
@@ -64,7 +63,7 @@ pub(super) async fn resolve(
     Ok(Resolved {
         bundle,
         last,
-        trouble: broken.first().map(health_of),
+        trouble: broken.first().map(Health::of_broken),
     })
 }
 
@@ -92,14 +91,6 @@ fn carryover(
         last.and_then(|last| last.carryover.as_ref()),
         now,
     )
-}
-
-fn health_of(broken: &Broken) -> Health {
-    let message = excerpt(&broken.message, 900);
-    match broken.mending {
-        Mending::AnotherObject => Health::reconciling(broken.reason, message),
-        Mending::Correction => Health::stalled(broken.reason, message),
-    }
 }
 
 fn find<K, T>(

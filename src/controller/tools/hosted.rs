@@ -8,7 +8,6 @@ use crate::{
     controller::{
         conditions::{ConditionType, Health},
         context::Context,
-        excerpt,
         key::Key,
         workload::{
             apply::{Applied, Applier, Outcome},
@@ -75,9 +74,7 @@ impl Host {
             )
             .await;
         context.scraper.release(&Key::of(&stand_in), &[]);
-        let fault = compile::tool_server_faults(server)
-            .first()
-            .map(|fault| Health::stalled(fault.reason, excerpt(&fault.message, 900)));
+        let fault = compile::tool_server_faults(server).first().map(Health::of_broken);
         let of_pods = outcome.deployment.map(|deployment| {
             PodHealth::new(&stand_in, &observed, &deployment, false, &bundle_fingerprint).health()
         });

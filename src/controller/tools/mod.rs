@@ -22,16 +22,15 @@ use serde_json::json;
 
 use self::hosted::Host;
 use super::{
-    conditions::{ConditionType, Conditions, Health, Warning},
+    conditions::{self, ConditionType, Conditions, Health, Warning},
     context::Context,
-    excerpt,
     key::{GuardedToolServer, Key},
     lock,
     metrics::Kind,
     workload::requeue::Requeue,
 };
 use crate::{
-    api::{Agent, ReadyReason, ToolServer, ToolServerStatus, timestamp},
+    api::{Agent, ReadyReason, ToolServer, ToolServerStatus},
     bundle::ToolListing,
     compile::MANAGER,
 };
@@ -77,29 +76,12 @@ impl ToolServerReconciler {
                 None => Ok(()),
             },
             Err(invalid) => {
-                let health = Health::stalled(
-                    ReadyReason::InvalidSpec,
-                    format!(
-                        "the spec cannot be read; correct it: {}",
-                        excerpt(&invalid.error, 500)
-                    ),
-                );
-                // A fixed time makes a repeated write change nothing.
-                let since = guarded
-                    .meta()
-                    .creation_timestamp
-                    .as_ref()
-                    .map_or(Timestamp::UNIX_EPOCH, timestamp);
-                self.write(
-                    guarded,
-                    &status(
-                        &health.into(),
-                        &ToolServerStatus::default(),
-                        guarded.meta().generation,
-                        since,
-                    ),
-                )
-                .await
+                let status = ToolServerStatus {
+                    observed_generation: guarded.meta().generation,
+                    conditions: conditions::of_unreadable(guarded.meta(), &invalid.error),
+                    ..ToolServerStatus::default()
+                };
+                self.write(guarded, &status).await
             }
         };
         self.context
@@ -116,9 +98,7 @@ impl ToolServerReconciler {
     /// `None` while its pods or its Agents' have not been heard from, as by a controller that has just started.
     async fn examine(&self, server: &ToolServer, requeue: &mut Requeue) -> Option<Findings> {
         let (context, key) = (&*self.context, Key::of(server));
-        let is_user = |agent: &Agent| {
-            agent.namespace_name() == key.namespace && agent.tool_servers().any(|name| name == key.name)
-        };
+        let is_user = |agent: &Agent| agent.names_tool_server(&key.namespace, &key.name);
         let users = context
             .watches
             .agents

@@ -147,7 +147,7 @@ impl Feeds {
             servers.extend(known.state_filter(|_| matches!(event, Event::InitDone)));
             let mut concerned = affected(&event, &agents, |server| {
                 let key = Key::of(server);
-                let mut users = keys(&agents, |agent| !is_old && agent.namespace_name() == key.namespace && agent.tool_servers().any(|name| name == key.name));
+                let mut users = keys(&agents, |agent| !is_old && agent.names_tool_server(&key.namespace, &key.name));
                 users.push(key.into_tools_stand_in());
                 users
             });

@@ -84,20 +84,18 @@ impl Container {
 
     /// Serves one of the image's model calls.
     pub async fn serve(&self, config: &Config, request: Request) -> Result<Response, Refusal> {
-        let settings = config.bundle.container.clone().unwrap_or_default();
+        let settings = config.bundle.container.as_ref();
         let model = config.model.clone().ok_or_else(|| {
             RefusalKind::Unavailable
                 .because("the agent cannot use its model; its Ready condition names the remedy")
         })?;
+        let is_serial = settings.is_some_and(|it| it.concurrent_tasks == Some(1));
         let terms = Terms {
             model,
-            allowed_fields: &settings.allowed_fields,
+            allowed_fields: settings.map_or(&[], |it| &it.allowed_fields),
             per_namespace: NamespaceLimits::NONE,
         };
-        match self
-            .task_of(request.headers(), settings.concurrent_tasks == Some(1))
-            .await
-        {
+        match self.task_of(request.headers(), is_serial).await {
             Ok(Some(calls)) => {
                 self.relay
                     .serve(terms, TaskPayer::new(calls, self.reservers.clone()), request)

@@ -214,11 +214,8 @@ async fn call(State(front): State<Arc<ToolsFront>>, request: Request) -> Result<
 }
 
 async fn readiness(State(front): State<Arc<ToolsFront>>) -> Response {
-    match front.authenticator.check_keys().await {
-        Ok(()) if front.has_listed.load(Ordering::Relaxed) => StatusCode::OK.into_response(),
-        Ok(()) | Err(None) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
-        Err(Some(why)) => (StatusCode::SERVICE_UNAVAILABLE, why).into_response(),
-    }
+    let keys = front.authenticator.check_keys().await;
+    responses::readiness(keys, front.has_listed.load(Ordering::Relaxed))
 }
 
 async fn reports(State(front): State<Arc<ToolsFront>>, headers: HeaderMap) -> Result<Response, Refusal> {

@@ -107,7 +107,7 @@ pub async fn run(args: Args, cluster: &ClusterArgs) -> anyhow::Result<()> {
         if manifests
             .agents
             .iter()
-            .any(|agent| agent.namespace_name() == namespace && agent.tool_servers().any(|used| used == name))
+            .any(|agent| agent.names_tool_server(&namespace, &name))
         {
             let url = containers
                 .start_tools(&namespace, &name, spec)
